@@ -1,0 +1,1 @@
+"""tunefork: a hyperparameter tuner with Ray Tune's API."""

@@ -1,0 +1,1 @@
+"""Readings of a run: the best trial, mean curves, schedules and diagnoses."""

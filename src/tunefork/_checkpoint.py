@@ -1,0 +1,104 @@
+"""A checkpoint: a folder of files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tunefork._errors import OptionError
+
+_METADATA = ".metadata.json"
+_DICT = "dict_checkpoint.pkl"
+
+
+class Checkpoint:
+    """A folder that holds what a trial needs to go on.
+
+    Report one with `tune.report(metrics, checkpoint=Checkpoint.from_directory(folder))`. The folder is
+    copied before `report` returns, so it may be reused or deleted afterwards.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], filesystem: None = None) -> None:
+        if filesystem is not None or "://" in os.fspath(path):
+            raise OptionError(
+                f"A checkpoint must be a folder on a mounted file system, not {os.fspath(path)!r} with "
+                f"filesystem={filesystem!r}. Download it first, or mount the bucket."
+            )
+        self.path = os.path.abspath(path)
+        self._scratch: object = None
+
+    @classmethod
+    def from_directory(cls, path: str | os.PathLike[str]) -> Checkpoint:
+        return cls(path)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Checkpoint:
+        """An older spelling: pickle `data` into a folder that lasts as long as the checkpoint object."""
+        import tempfile
+
+        import cloudpickle
+
+        scratch = tempfile.TemporaryDirectory(prefix="tunefork-checkpoint-")
+        with open(os.path.join(scratch.name, _DICT), "wb") as file:
+            cloudpickle.dump(data, file)
+        checkpoint = cls(scratch.name)
+        checkpoint._scratch = scratch
+        return checkpoint
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `from_dict` was given. This unpickles, so call it only on checkpoints you trust."""
+        import pickle
+
+        path = os.path.join(self.path, _DICT)
+        if not os.path.exists(path):
+            raise OptionError(f"{self.path} was not made by Checkpoint.from_dict. Use as_directory() to read it.")
+        with open(path, "rb") as file:
+            data: dict[str, Any] = pickle.load(file)
+        return data
+
+    @contextmanager
+    def as_directory(self) -> Iterator[str]:
+        """The stored folder itself. Read from it; don't write to it."""
+        yield self.path
+
+    def to_directory(self, path: str | os.PathLike[str] | None = None) -> str:
+        """Copy the files to `path`, or to a new temporary folder, and return where they are."""
+        import shutil
+        import tempfile
+
+        target = tempfile.mkdtemp(prefix="tunefork-checkpoint-") if path is None else os.fspath(path)
+        if os.path.realpath(target) != os.path.realpath(self.path):
+            shutil.copytree(self.path, target, dirs_exist_ok=True)
+        return target
+
+    def get_metadata(self) -> dict[str, Any]:
+        import json
+
+        path = os.path.join(self.path, _METADATA)
+        if not os.path.exists(path):
+            return {}
+        with open(path, encoding="utf-8") as file:
+            return dict(json.load(file))
+
+    def set_metadata(self, metadata: dict[str, Any]) -> None:
+        import json
+
+        with open(os.path.join(self.path, _METADATA), "w", encoding="utf-8") as file:
+            json.dump(metadata, file)
+
+    def update_metadata(self, metadata: dict[str, Any]) -> None:
+        self.set_metadata({**self.get_metadata(), **metadata})
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Checkpoint) and other.path == self.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    def __repr__(self) -> str:
+        return f"Checkpoint(path={self.path!r})"

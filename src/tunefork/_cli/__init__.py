@@ -1,0 +1,43 @@
+"""The `tunefork` command. Each subcommand is the `command` of the module with its name."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from tunefork._errors import TuneError
+from tunefork._version import __version__
+
+_COMMANDS = ("status", "best", "mean", "schedule", "doctor", "check", "report")
+_BAD_INPUT = 2
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            # The reader, such as `head`, has seen enough. Python would complain again at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(0)
+        except (TuneError, OSError) as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(_BAD_INPUT)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="tunefork")
+def main() -> None:
+    """Read a tunefork or Ray Tune run, finished or not, and check Lightning code for wrong metric names."""

@@ -1,0 +1,1 @@
+"""The one loop: message, engine, journal, executor."""

@@ -1,0 +1,1 @@
+"""Schedulers, one algorithm a file: values in, decisions out."""

@@ -1,0 +1,97 @@
+"""Nested configs and metrics as plain values: flattening them, and showing them as JSON."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+Config: TypeAlias = dict[str, Any]
+Row: TypeAlias = dict[str, Any]
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_LONGEST_REPR = 200
+
+# The columns that the tuner adds to each row, here or in any version of Ray.
+BOOKKEEPING = frozenset(
+    {
+        "checkpoint_dir_name",
+        "date",
+        "done",
+        "experiment_id",
+        "experiment_tag",
+        "hostname",
+        "iterations_since_restore",
+        "node_ip",
+        "pid",
+        "should_checkpoint",
+        "time_since_restore",
+        "time_this_iter_s",
+        "time_total_s",
+        "timestamp",
+        "timesteps_since_restore",
+        "training_iteration",
+        "trial_id",
+        "warmup_time",
+    }
+)
+
+
+def flatten(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"a": {"b": 1}}` becomes `{"a/b": 1}`. Lists stay whole."""
+    flat = {}
+    for key, value in nested.items():
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{key}/"))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def is_number(value: object) -> bool:
+    """Whether a recorded value is an int or a float, NaN included. A bool is not."""
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
+
+
+def finite(value: object) -> float | None:
+    """A recorded value as a float that can rank trials, or None."""
+    if isinstance(value, (int, float)):
+        try:
+            return float(value) if math.isfinite(value) else None
+        except OverflowError:
+            return None
+    return None
+
+
+def is_plain(value: object) -> bool:
+    """Whether JSON gives `value` back unchanged, types included."""
+    if type(value) in _SCALARS:
+        return True
+    if type(value) is dict:
+        return all(type(key) is str and is_plain(item) for key, item in value.items())
+    return type(value) is list and all(is_plain(item) for item in value)
+
+
+def to_plain(value: Any) -> Any:
+    """The nearest JSON value: for people and tables, not for running a trial."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): to_plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [to_plain(item) for item in value]
+    if hasattr(value, "__qualname__"):
+        code = getattr(value, "__code__", None)
+        line = f":{code.co_firstlineno}" if code and code.co_name == "<lambda>" else ""
+        return f"{getattr(value, '__module__', None) or 'builtins'}.{value.__qualname__}{line}"
+    shape = getattr(value, "shape", None)
+    if isinstance(shape, tuple) and hasattr(value, "tolist") and math.prod(shape) <= 100:
+        content = value.tolist()
+        if type(content) is not type(value):
+            return to_plain(content)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, float):
+        return float(value)
+    text = str(value)
+    return text if len(text) <= _LONGEST_REPR else text[:_LONGEST_REPR] + "…"

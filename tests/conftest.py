@@ -1,0 +1,83 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).resolve().parent.parent
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+os.environ.setdefault("TUNEFORK_TENSORBOARD", "0")
+os.environ.pop("RAY_ADDRESS", None)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of others' data beside the checkout."""
+    folder = ROOT.parent / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the data in ../shared")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def ray_env(tmp_path_factory):
+    """The environment for a process that starts Ray: it keeps Ray on loopback."""
+    import shutil
+    import tempfile
+
+    home = tmp_path_factory.mktemp("home")
+    # Without this file Ray asks cloud metadata addresses at start.
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    # Ray's socket paths must be short.
+    scratch = tempfile.mkdtemp(prefix="r", dir="/tmp")
+    yield {
+        **os.environ,
+        "HOME": str(home),
+        "RAY_TMPDIR": scratch,
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+@pytest.fixture
+def run_script(tmp_path):
+    """Run source as a user's script in `tmp_path`, and fail with its output unless `check=False`."""
+
+    def run(source, *args, env=None, check=True, timeout=240):
+        (tmp_path / "script.py").write_text(textwrap.dedent(source))
+        done = subprocess.run(
+            [sys.executable, "script.py", *map(str, args)],
+            cwd=tmp_path,
+            env={**os.environ, **(env or {})},
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert not check or done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture
+def cli():
+    """Run the `tunefork` command in a process of its own."""
+
+    def run(*args, cwd=None):
+        done = subprocess.run(
+            [sys.executable, "-m", "tunefork", *map(str, args)], capture_output=True, text=True, cwd=cwd
+        )
+        assert "Traceback (most recent call last)" not in done.stderr, done.stderr
+        return done
+
+    return run
