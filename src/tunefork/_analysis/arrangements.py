@@ -1,0 +1,144 @@
+"""Arrangements: the trials that share a config, apart from their seed."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tunefork._errors import OptionError, did_you_mean, listed
+from tunefork._store.record import RunRecord, TrialRecord
+from tunefork._values import Config, flatten, to_plain
+
+_SEED = re.compile(
+    r"(.*_)?(seed|randomseed|randseed|random_state|rng|rng_key|prng_key)(_?(\d+|value|val|id|idx|index|num|number))?"
+    r"|seeds|seed_(everything|torch|numpy|np|env|data|model|init|split)"
+    r"|(repeat|repetition|replicate|replica|rep)(_(id|idx|index|num|number))?|(trial|run)_(id|idx|index|num|number)"
+)
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    config: Config
+    """Flat, and only the keys that tell arrangements apart."""
+    trials: Sequence[TrialRecord]
+
+
+@dataclass(frozen=True)
+class Grouping:
+    keys: list[str]
+    arrangements: list[Arrangement]
+    notes: list[str]
+    """What a reader of the means must know about how they were grouped."""
+
+
+def flat_config(trial: TrialRecord) -> Config:
+    return flatten(to_plain(trial.config))
+
+
+def differing_keys(configs: Iterable[Config]) -> list[str]:
+    """The keys of flat configs that don't have one value throughout. An absent key counts as None."""
+    first: Config | None = None
+    differs: dict[str, bool] = {}
+    for config in configs:
+        if first is None:
+            first = config
+            differs = dict.fromkeys(config, False)
+            continue
+        for key in (*config, *(first.keys() - config.keys())):
+            if not differs.get(key):
+                differs[key] = _identity(config.get(key)) != _identity(first.get(key))
+    return [key for key, differing in differs.items() if differing]
+
+
+def is_seed(key: str) -> bool:
+    leaf = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key.rpartition("/")[2])
+    return _SEED.fullmatch(re.sub(r"[\W_]+", "_", leaf).strip("_").lower()) is not None
+
+
+def arrange(
+    record: RunRecord, by: str | Sequence[str] | None = None, ignore: str | Sequence[str] | None = None
+) -> Grouping:
+    """Group by the keys in `by`, or else by all that differ apart from seeds. `ignore` leaves out more."""
+    configs = [flat_config(trial) for trial in record.trials]
+    known = list(dict.fromkeys(key for config in configs for key in config))
+    differing = differing_keys(configs)
+    ignored = _expand(ignore, known, "ignore")
+    notes = []
+    if by:
+        keys = [key for key in _expand(by, known, "group by") if key not in ignored]
+        pooled = [key for key in differing if key not in keys]
+        if pooled:
+            notes.append(f"Each arrangement pools trials that differ in: {listed(pooled)}.")
+    else:
+        seeds = [
+            key
+            for key in differing
+            if is_seed(key) and not any(isinstance(config.get(key), bool) for config in configs)
+        ]
+        keys = [key for key in differing if key not in seeds and key not in ignored]
+        if seeds:
+            notes.append(f"Left out of the arrangements as seeds: {listed(seeds)}.")
+    groups: dict[tuple[object, ...], tuple[Config, list[TrialRecord]]] = {}
+    for trial, config in zip(record.trials, configs, strict=True):
+        identity = tuple(_identity(config.get(key)) for key in keys)
+        if identity not in groups:
+            groups[identity] = ({key: config.get(key) for key in keys}, [])
+        groups[identity][1].append(trial)
+    arrangements = [Arrangement(*group) for group in groups.values()]
+    return Grouping(keys, arrangements, notes + _cautions(record, configs, keys, len(arrangements)))
+
+
+def _cautions(record: RunRecord, configs: list[Config], keys: list[str], arrangements: int) -> list[str]:
+    notes = []
+    if arrangements == len(configs) == 1:
+        notes.append("There is one trial, so no config repeats: each mean is that trial's own value.")
+    elif arrangements == len(configs) > 1:
+        notes.append(
+            f"No config repeats, so each mean is one trial's own value. The trials differ in: {listed(keys)}. "
+            "To pool them, group by fewer keys (--by), or leave some out (--ignore)."
+        )
+    objects = [
+        key
+        for key, value in (configs[0].items() if configs else ())
+        if isinstance(value, str)
+        and key not in keys
+        and _ADDRESS.search(value)
+        and any(_identity(value) == _identity(config.get(key)) and config[key] != value for config in configs)
+    ]
+    if objects:
+        notes.append(f"Taken as equal, since only their memory addresses differ: {listed(objects)}.")
+    if record.exploits():
+        notes.append(
+            "PBT changed configs during this run and copied weights between trials, so they are not "
+            "independent repeats. Each is grouped by its final config; `tunefork schedule` shows what trained it."
+        )
+    return notes
+
+
+def _expand(wanted: str | Sequence[str] | None, known: list[str], verb: str) -> list[str]:
+    """Each name is a flat key, or a branch that stands for all the keys under it."""
+    keys: dict[str, None] = {}
+    for name in [wanted] if isinstance(wanted, str) else wanted or ():
+        found = _under(name, known) or _under(name.removeprefix("config/"), known)
+        if not found:
+            there = f"The configs have: {listed(known)}." if known else "The trials have no config."
+            raise OptionError(f"Can't {verb} {name!r}: no config has it. {there}{did_you_mean(name, known)}")
+        keys.update(dict.fromkeys(found))
+    return list(keys)
+
+
+def _under(name: str, known: list[str]) -> list[str]:
+    return [key for key in known if key == name or key.startswith(name + "/")]
+
+
+def _identity(value: Any) -> object:
+    """A hashable stand-in under which NaN equals NaN and True is not 1."""
+    if isinstance(value, str):
+        return _ADDRESS.sub("", value)
+    if isinstance(value, (bool, list, dict)) or value != value:
+        return (_ADDRESS.sub("", json.dumps(value, sort_keys=True)),)
+    return value

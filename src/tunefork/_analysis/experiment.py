@@ -1,0 +1,138 @@
+"""`Experiment`: a run as its reader sees it, whoever wrote the folder."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunefork._analysis.best import Best, find_best
+from tunefork._analysis.ranking import Ranking, rank
+from tunefork._analysis.scores import rule_for
+from tunefork._analysis.wording import counted
+from tunefork._errors import OptionError, did_you_mean, listed
+from tunefork._store.record import RunRecord, TrialRecord
+from tunefork._values import Row, flatten
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def load(path: str | os.PathLike[str]) -> Experiment:
+    """Read a finished, running or killed run of tunefork or Ray Tune.
+
+    `path` is the experiment's folder, one trial's folder, or a `progress.csv`. Nothing is written, locked,
+    imported or unpickled. Load again to see more of a run that is still going.
+    """
+    from tunefork._store.locate import open_run
+
+    return Experiment(open_run(Path(path).expanduser()))
+
+
+class Experiment:
+    """A snapshot of one search. Where a metric or a mode is left out, it is the run's own."""
+
+    def __init__(self, record: RunRecord) -> None:
+        self._record = record
+
+    @property
+    def record(self) -> RunRecord:
+        """The stored run, for tunefork's own views. Its shape may change between versions."""
+        return self._record
+
+    @property
+    def path(self) -> Path:
+        return self._record.path
+
+    @property
+    def metric(self) -> str | None:
+        return self._record.metric
+
+    @property
+    def mode(self) -> str | None:
+        return self._record.mode
+
+    @property
+    def problems(self) -> list[str]:
+        """The damage met so far, each with its file and line. What could be read was read."""
+        return list(dict.fromkeys(self._record.problems))
+
+    @property
+    def trials(self) -> Sequence[TrialRecord]:
+        """Each has a `trial_id`, `status`, `config`, `folder`, `error`, `seed`, `threads` and `rows()`."""
+        return self._record.trials
+
+    def trial(self, trial: Any) -> TrialRecord:
+        """One trial, by its id, its folder, the end of its id, or an object that stands for it."""
+        name = getattr(trial, "trial_id", trial)
+        name = os.fspath(name) if isinstance(name, os.PathLike) else str(name)
+        if name in self._by_id:
+            return self._by_id[name]
+        folder = Path(name).name
+        found = [
+            other
+            for other in self.trials
+            if other.trial_id.endswith("_" + name) or (other.folder and other.folder.name == folder)
+        ]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise OptionError(f"{name!r} fits several trials: {listed(t.trial_id for t in found)}. Give one.")
+        close = did_you_mean(name, list(self._by_id)[:1000])
+        raise OptionError(f"{self.path} has no trial {name!r}. Its trials are: {listed(self._by_id)}.{close}")
+
+    def best(self, metric: str | None = None, mode: str | None = None, scope: str = "last") -> Best:
+        """The best trial. NaN, infinities and None never win.
+
+        `scope` is "last" (the last finite value), "all" (the best at any step), "avg", "last-5-avg" or
+        "last-10-avg". Where the tuner made repeats, the group with the best mean wins.
+        """
+        return find_best(self._record, rule_for(self._record, metric, mode, scope))
+
+    def rank(
+        self,
+        metric: str | None = None,
+        mode: str | None = None,
+        scope: str = "last",
+        *,
+        by: str | Sequence[str] | None = None,
+        ignore: str | Sequence[str] | None = None,
+    ) -> Ranking:
+        """Arrangements by their mean score, and whether the winner can be told from the runner-up."""
+        return rank(self._record, rule_for(self._record, metric, mode, scope), by, ignore)
+
+    def history(self, trial: Any = None) -> pd.DataFrame:
+        """Every row of every trial, or of one: `trial_id`, the metrics, then `config/<key>` as it was then."""
+        import pandas as pd
+
+        chosen = self.trials if trial is None else [self.trial(trial)]
+        frame = pd.DataFrame([row for one in chosen for row in table_rows(one)])
+        first = ["trial_id", "training_iteration"]
+        rest = sorted(
+            (key for key in frame if key not in first), key=lambda key: str(key).startswith("config/")
+        )
+        return frame.reindex(columns=first + rest)
+
+    def __repr__(self) -> str:
+        states = Counter(trial.status for trial in self.trials)
+        counts = "".join(f", {number:,} {status}" for status, number in states.items())
+        return f"<Experiment {self.path}: {counted(len(self.trials), 'trial')}{counts}>"
+
+    @cached_property
+    def _by_id(self) -> dict[str, TrialRecord]:
+        return {trial.trial_id: trial for trial in self.trials}
+
+
+def table_rows(trial: TrialRecord) -> list[Row]:
+    """The trial's rows, flat, each with its id and the config of its time."""
+    return [table_row(trial, row) for row in trial.nested_rows()]
+
+
+def table_row(trial: TrialRecord, nested: Row) -> Row:
+    row = flatten({key: value for key, value in nested.items() if key != "config"})
+    row["trial_id"] = trial.trial_id
+    config = nested.get("config")
+    return row | flatten(config if isinstance(config, dict) else trial.config, "config/")

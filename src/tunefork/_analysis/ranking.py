@@ -1,0 +1,123 @@
+"""Arrangements in order of their mean score, and whether the first can be told from the second."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tunefork._analysis.arrangements import Arrangement, arrange
+from tunefork._analysis.scores import Rule, Score, scores
+from tunefork._analysis.stats import Summary, gap_interval, summarise
+from tunefork._analysis.wording import counted, settings
+from tunefork._store.record import RunRecord
+from tunefork._values import Config
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_PLACES_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Place:
+    """One arrangement's standing."""
+
+    config: Config
+    summary: Summary
+    trial_ids: tuple[str, ...]
+    """Its trials that have a score, best first."""
+    unscored: int
+    """How many more of its trials have none."""
+
+    def __str__(self) -> str:
+        mean, _, n, low, high = self.summary
+        interval = f" (95% interval {low:.4g} to {high:.4g})" if n > 1 else ""
+        missing = f"; {self.unscored:,} more gave no value" if self.unscored else ""
+        return f"mean {mean:.6g} over {counted(n, 'trial')}{interval}{missing}"
+
+
+@dataclass(frozen=True, repr=False)
+class Ranking:
+    """Arrangements, best first."""
+
+    rule: Rule
+    places: Sequence[Place]
+    notes: Sequence[str] = ()
+
+    @property
+    def clear(self) -> bool | None:
+        """Whether Welch's 95% interval tells the winner from the runner-up. None with too few trials."""
+        interval = self._gap()
+        return None if interval is None else interval[0] > 0
+
+    @property
+    def verdict(self) -> str:
+        if len(self.places) < 2:
+            return "There is no runner-up: only one arrangement has a value."
+        second = self.places[1]
+        runner_up = ", ".join(filter(None, [settings(second.config, 4), f"mean {second.summary.mean:.6g}"]))
+        interval = self._gap()
+        if interval is None:
+            return (
+                f"The winner cannot be told from the runner-up ({runner_up}) yet: "
+                "that takes at least two repeats of each."
+            )
+        lead = abs(self.places[0].summary.mean - second.summary.mean)
+        evidence = f"it leads by {lead:.3g}, with a 95% interval of {interval[0]:.3g} to {interval[1]:.3g}"
+        if self.clear:
+            return f"The winner can be told from the runner-up ({runner_up}): {evidence}."
+        return f"The winner cannot be told from the runner-up ({runner_up}): {evidence}."
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "rule": str(self.rule),
+            "clear": self.clear,
+            "verdict": self.verdict,
+            "arrangements": [
+                {"config": place.config, **place.summary._asdict(), "trial_ids": list(place.trial_ids)}
+                for place in self.places
+            ],
+        }
+
+    def to_frame(self) -> pd.DataFrame:
+        import pandas as pd
+
+        return pd.DataFrame(
+            {f"config/{key}": value for key, value in place.config.items()} | place.summary._asdict()
+            for place in self.places
+        )
+
+    def __repr__(self) -> str:
+        lines = [f"Arrangements by their mean of each trial's {self.rule}:"]
+        for number, place in enumerate(self.places[:_PLACES_SHOWN], 1):
+            lines += [f"{number:>3}. {settings(place.config) or 'all trials'}", f"     {place}"]
+        if len(self.places) > _PLACES_SHOWN:
+            lines.append(f"     and {len(self.places) - _PLACES_SHOWN:,} more")
+        return "\n".join([*lines, self.verdict])
+
+    def _gap(self) -> tuple[float, float] | None:
+        if len(self.places) < 2:
+            return None
+        first, second = self.places[0].summary, self.places[1].summary
+        return gap_interval(first, second) if self.rule.mode == "max" else gap_interval(second, first)
+
+
+def rank(
+    record: RunRecord, rule: Rule, by: str | Sequence[str] | None, ignore: str | Sequence[str] | None
+) -> Ranking:
+    grouping = arrange(record, by, ignore)
+    return Ranking(rule, places(grouping.arrangements, scores(record, rule), rule), grouping.notes)
+
+
+def places(arrangements: Iterable[Arrangement], found: Iterable[Score], rule: Rule) -> list[Place]:
+    values = {score.trial: score.value for score in found}
+    standing = []
+    for arrangement in arrangements:
+        scored = [trial for trial in arrangement.trials if trial in values]
+        if scored:
+            scored.sort(key=lambda trial: rule.cost(values[trial]))
+            summary = summarise([values[trial] for trial in scored])
+            ids = tuple(trial.trial_id for trial in scored)
+            standing.append(Place(arrangement.config, summary, ids, len(arrangement.trials) - len(scored)))
+    return sorted(standing, key=lambda place: rule.cost(place.summary.mean))

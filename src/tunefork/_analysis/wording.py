@@ -1,0 +1,65 @@
+"""Numbers, configs and counts as they appear in sentences, JSON and CSV."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tunefork._values import flatten, to_plain
+
+_CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def printable(text: str) -> str:
+    """Text from a folder, without the codes that would steer a terminal."""
+    return _CONTROL.sub("", text).encode(errors="backslashreplace").decode()
+
+
+def shown(value: object, longest: int = 60) -> str:
+    """A value on one line, with floats to six digits."""
+    plain = to_plain(value)
+    if isinstance(plain, float):
+        return f"{plain:.6g}"
+    text = " ".join(printable(str(plain)).split())
+    return text if len(text) <= longest else text[: longest - 1] + "…"
+
+
+def settings(config: Mapping[str, Any], most: int = 12) -> str:
+    """`lr=0.01, model/act=relu`."""
+    flat = list(flatten(to_plain(config)).items())
+    more = f" and {len(flat) - most} more" if len(flat) > most else ""
+    return ", ".join(f"{shown(key)}={shown(value)}" for key, value in flat[:most]) + more
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def strict_json(value: object) -> str:
+    """JSON that any parser reads: NaN and infinities become null."""
+    return json.dumps(_without_nan(to_plain(value)), indent=2, allow_nan=False)
+
+
+def csv_cell(value: object) -> str:
+    """A value for a CSV file. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    plain = to_plain(value)
+    if plain is None:
+        return ""
+    if isinstance(plain, (int, float)):
+        return str(plain)
+    if not isinstance(plain, str):
+        return json.dumps(plain)
+    risky = plain.lstrip().startswith(_FORMULA_STARTS) or plain.startswith(("\t", "\r"))
+    return ("'" if risky else "") + plain.encode(errors="backslashreplace").decode()
+
+
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
