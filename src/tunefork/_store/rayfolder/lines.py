@@ -1,0 +1,125 @@
+"""Whole lines from files that may be huge, damaged or still growing, and the limits on them."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+LONGEST_LINE = 64 * 2**20
+DEEPEST_NESTING = 100
+_BLOCK = 4 * 2**20
+_MOST_PROBLEMS_A_FILE = 10
+
+
+class Problems:
+    """Collects damage. Files are read many times, and each fault is listed once."""
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+        self._by_file: dict[Path, set[str]] = {}
+
+    def add(self, path: Path, line: int | None, what: str) -> None:
+        message = f"{path}:{line}: {what}" if line else f"{path}: {what}"
+        seen = self._by_file.setdefault(path, set())
+        if message in seen or len(seen) > _MOST_PROBLEMS_A_FILE:
+            return
+        seen.add(message)
+        if len(seen) > _MOST_PROBLEMS_A_FILE:
+            message = f"{path}: has further damage, which is not listed."
+        self.messages.append(message)
+
+
+def _open(path: Path, problems: Problems) -> tuple[BinaryIO, int] | None:
+    """The file and its size now. Reading no further than that ends even if a writer keeps pace."""
+    try:
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode):
+            return open(path, "rb", buffering=0), status.st_size
+        problems.add(path, None, "is not a regular file, and was left out.")
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        problems.add(path, None, f"can't be read ({error.strerror}), and was left out.")
+    return None
+
+
+def read_whole(path: Path, problems: Problems) -> bytes:
+    """A file's content; nothing if it is missing or unreadable."""
+    opened = _open(path, problems)
+    if opened is None:
+        return b""
+    with opened[0] as file:
+        return file.read()
+
+
+def blocks(path: Path, problems: Problems) -> Iterator[tuple[int, bytes]]:
+    """Runs of whole lines, each with the number of its first. Only the last may lack its newline.
+
+    A line past the limit is reported and comes back empty, without ever being held in memory.
+    """
+    opened = _open(path, problems)
+    if opened is None:
+        return
+    file, left = opened
+    number, held, skipping = 1, bytearray(), False
+    with file:
+        while left > 0 and (block := file.read(min(left, _BLOCK))):
+            left -= len(block)
+            end = block.find(b"\n")
+            if not skipping and len(held) + (len(block) if end < 0 else end) > LONGEST_LINE:
+                limit = f"{LONGEST_LINE / 2**20:g} MiB"
+                problems.add(path, number, f"the line is longer than the limit of {limit}, and was left out.")
+                held, skipping = bytearray(), True
+            if end < 0:
+                held += b"" if skipping else block
+                continue
+            if skipping:
+                block, skipping = block[end:], False
+            cut = block.rfind(b"\n") + 1 if left else len(block)
+            whole = bytes(held) + block[:cut]
+            held = bytearray(block[cut:])
+            yield number, whole
+            if left:
+                number += whole.count(b"\n")
+        if held:
+            yield number, bytes(held)
+
+
+def edge_line(path: Path, problems: Problems, *, last: bool) -> bytes:
+    """The first or last line that has its newline, without reading the rest."""
+    opened = _open(path, problems)
+    if opened is None:
+        return b""
+    file, size = opened
+    window = 4096
+    with file:
+        while window <= LONGEST_LINE:
+            file.seek(max(size - window, 0) if last else 0)
+            lines = file.read(window).split(b"\n")[:-1]
+            if len(lines) > last or (lines and window >= size):
+                return lines[-1 if last else 0]
+            if window >= size:
+                break
+            window *= 4
+    return b""
+
+
+def decode_text(data: bytes) -> str:
+    """Text in any encoding that an editor or a spreadsheet saves."""
+    if data.startswith((b"\xff\xfe\0\0", b"\0\0\xfe\xff")):
+        return data.decode("utf-32", "replace")
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return data.decode("utf-16", "replace")
+    if data[1:4:2] == b"\0\0" and b"\0" not in data[0:4:2]:
+        return data.decode("utf-16-le", "replace")
+    if data[0:4:2] == b"\0\0" and b"\0" not in data[1:4:2]:
+        return data.decode("utf-16-be", "replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("utf-8-sig", "replace")
+        # A character torn by a crash must not change how every other one is read.
+        return text if not text.replace("\ufffd", "").isascii() else data.decode("cp1252", "replace")
