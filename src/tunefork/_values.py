@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -72,17 +73,20 @@ def is_plain(value: object) -> bool:
     return type(value) is list and all(is_plain(item) for item in value)
 
 
-def to_plain(value: Any) -> Any:
-    """The nearest JSON value: for people and tables, not for running a trial."""
+def to_plain(value: Any, *, stable: bool = False) -> Any:
+    """The nearest JSON value: for people and tables, not for running a trial.
+
+    With `stable`, addresses and line numbers are left out, so that another process gives the same.
+    """
     if type(value) in _SCALARS:
         return value
     if isinstance(value, Mapping):
-        return {str(key): to_plain(item) for key, item in value.items()}
+        return {str(key): to_plain(item, stable=stable) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [to_plain(item) for item in value]
+        return [to_plain(item, stable=stable) for item in value]
     if hasattr(value, "__qualname__"):
         code = getattr(value, "__code__", None)
-        line = f":{code.co_firstlineno}" if code and code.co_name == "<lambda>" else ""
+        line = f":{code.co_firstlineno}" if code and code.co_name == "<lambda>" and not stable else ""
         return f"{getattr(value, '__module__', None) or 'builtins'}.{value.__qualname__}{line}"
     shape = getattr(value, "shape", None)
     if isinstance(shape, tuple) and hasattr(value, "tolist") and math.prod(shape) <= 100:
@@ -93,5 +97,7 @@ def to_plain(value: Any) -> Any:
         return str.__str__(value)
     if isinstance(value, float):
         return float(value)
-    text = str(value)
+    if isinstance(value, (set, frozenset)):
+        return sorted((to_plain(item, stable=stable) for item in value), key=repr)
+    text = re.sub(r" at 0x[0-9a-fA-F]+", "", str(value)) if stable else str(value)
     return text if len(text) <= _LONGEST_REPR else text[:_LONGEST_REPR] + "…"

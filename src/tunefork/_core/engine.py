@@ -1,0 +1,247 @@
+"""The engine: it takes what happened and gives the events to record. It touches nothing else.
+
+Each method leaves its events in `outbox`, already applied to the state. A resumed run feeds the recorded
+events to `replay`, which goes through the same steps but keeps the recorded decisions.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from tunefork._core import events
+from tunefork._core.decisions import Continue, Decision, Pause, Restart, Stop
+from tunefork._core.objective import ObjectiveWatch
+from tunefork._core.proposals import Namer, Proposals
+from tunefork._core.retention import Retention
+from tunefork._core.rows import row_of
+from tunefork._core.rules import Rules
+from tunefork._core.search import Search
+from tunefork._core.state import State
+from tunefork._core.trial import Trial
+from tunefork._core.verdict import Judge
+from tunefork._errors import OptionError
+from tunefork._values import Row
+
+
+class Engine:
+    def __init__(self, created: events.Created, rules: Rules, namer: Namer) -> None:
+        self.rules = rules
+        self.state = State(created)
+        self.search = Search(rules.space, rules.metric, rules.mode, created.seed, rules.num_samples, self.state)
+        self.outbox: list[events.Event] = []
+        self.proposals = Proposals(self.search, rules, namer)
+        self._scheduler = rules.scheduler
+        self._judge = Judge(self.search, rules)
+        self.objective = ObjectiveWatch(self.search, self._judge.objectives, self._judge.others, rules.check_metric)
+        self._retention = Retention(rules.keep, rules.metric, rules.mode)
+        self._said: set[tuple[str, str]] = set()
+        self._refusals: dict[str, str] = {}
+        self._batch_room = 0
+
+    def begin(self, now: float) -> None:
+        """Take the run over. Attempts that a dead driver left open end where its journal does."""
+        for trial in list(self.state.running.values()):
+            self.end_attempt(trial, self.state.time, "interrupted")
+        planned = None if math.isinf(self.search.planned) else int(self.search.planned)
+        self.objective.fault = None
+        self.record(events.RunStarted(now, self.rules.num_samples, planned, self.rules.time_budget_s))
+
+    def next_trial(self) -> Trial | None:
+        """The trial that should have a free slot, or None. It stays pending until `start_attempt`."""
+        state = self.state
+        if self.rules.max_running and len(state.running) >= self.rules.max_running:
+            return None
+        while not state.pending:
+            if not self._find_work():
+                return None
+        return next(iter(state.pending.values()))
+
+    def start_attempt(self, trial: Trial, now: float, threads: int) -> None:
+        origin = trial.origin
+        checkpoint = (origin.attempt.trial.trial_id, origin.name) if origin else None
+        self.record(events.AttemptStarted(trial.trial_id, now, threads, checkpoint))
+
+    def report(self, event: events.Reported) -> Row:
+        """Fill in the answer to a result, and record both. Gives the flat row."""
+        trial = self.state.trials[event.trial]
+        row = self._take_result(trial, event)
+        refusal = self.objective.on_result(trial, row)
+        if refusal:
+            self._refusals[trial.trial_id] = "MetricError: " + refusal
+        else:
+            event.decision, event.save = self._judge.decide(trial, event, row)
+            if isinstance(event.decision, Restart):
+                self._check_donor(event.decision)
+        if event.unread:
+            self.search.warn(
+                "checkpoint-ignored",
+                "A trial was restarted from a checkpoint but reported without calling tune.get_checkpoint(), "
+                "so it trains from scratch and its pauses and exploits are wasted. Load the checkpoint at the "
+                "top of the trainable.",
+                trial,
+            )
+        self._settle_result(trial, event, row)
+        self.outbox.append(event)
+        self._follow_up(bool(event.checkpoint))
+        return row
+
+    def refuses(self, trial: Trial) -> bool:
+        """Whether the trial's latest result fails it."""
+        return trial.trial_id in self._refusals
+
+    def end_attempt(self, trial: Trial, now: float, outcome: events.Outcome, error: str | None = None) -> None:
+        refusal = self._refusals.pop(trial.trial_id, None)
+        if refusal:
+            outcome, error = "failed", refusal
+        elif outcome == "failed" and trial.decision is not None and trial.owed is None:
+            # Ranks and cleanup code often crash while an attempt that was told to end comes down.
+            outcome, error = "finished", None
+        limit = self.rules.max_failures
+        retry = outcome == "failed" and not refusal and (limit < 0 or trial.failures < limit)
+        self.record(events.AttemptEnded(trial.trial_id, now, outcome, error, retry))
+
+    def stop_reason(self, now: float) -> str | None:
+        """Why the whole search should stop now, if it should."""
+        budget = self.rules.time_budget_s
+        if budget is not None and self.state.elapsed(now) >= budget:
+            return f"the time budget of {budget:g} s is spent"
+        if self.rules.stopper and self.rules.stopper.stop_all():
+            return f"{type(self.rules.stopper).__name__} stopped the search"
+        return None
+
+    def stop_all(self, reason: str) -> None:
+        state = self.state
+        unfinished = [*state.running.values(), *state.paused.values(), *state.pending.values()]
+        stop = Stop(reason, early=False)
+        decisions: dict[str, Decision] = {
+            trial.trial_id: stop for trial in unfinished if not isinstance(trial.decision, Stop)
+        }
+        if decisions:
+            self.record(events.Decided(decisions))
+
+    def warn(self, kind: str, text: str, trial: Trial | None = None) -> None:
+        self.search.warn(kind, text, trial)
+        self._follow_up(False)
+
+    def record(self, event: events.Event) -> None:
+        self._fold(event, replaying=False)
+        self.outbox.append(event)
+        self._follow_up(isinstance(event, (events.CheckpointSaved, events.AttemptEnded, events.Decided)))
+
+    def replay(self, event: events.Event) -> None:
+        if isinstance(event, events.Reported):
+            trial = self.state.trials[event.trial]
+            row = self._take_result(trial, event)
+            if not self.objective.on_result(trial, row):
+                self._judge.replay(trial, event, row)
+            self._settle_result(trial, event, row)
+        else:
+            self._fold(event, replaying=True)
+        self.search.warnings.clear()
+
+    def _find_work(self) -> bool:
+        """Make one change that may lead to a pending trial. False when there is none to make."""
+        state = self.state
+        can_add = self.search.unborn > 0
+        if self.rules.batch and self.rules.max_running:
+            if not state.running and self._batch_room <= 0:
+                self._batch_room = self.rules.max_running
+            can_add = can_add and self._batch_room > 0
+        if can_add:
+            if self._review(can_add=True):
+                return True
+            created = self.proposals.propose()
+            if created:
+                self._batch_room -= 1
+                self.record(created)
+                return True
+        if self._review(can_add=False):
+            return True
+        if state.paused and not state.running:
+            # Nothing else will ever happen, so waiting on the scheduler would hang the run.
+            self.record(events.Decided({next(iter(state.paused)): Continue()}))
+            return True
+        return False
+
+    def _review(self, can_add: bool) -> bool:
+        if not self.state.paused:
+            return False
+        answers: Mapping[str, Decision] = self._scheduler.on_free_slot(can_add)
+        decisions = {trial_id: each for trial_id, each in answers.items() if not isinstance(each, Pause)}
+        for trial_id, decision in decisions.items():
+            if trial_id not in self.state.paused:
+                raise OptionError(f"on_free_slot decided about {trial_id!r}, which is not a paused trial.")
+            if isinstance(decision, Restart):
+                self._check_donor(decision)
+        if decisions:
+            self.record(events.Decided(decisions))
+        return bool(decisions)
+
+    def _check_donor(self, decision: Restart) -> None:
+        donor = self.state.trials.get(decision.donor or "")
+        if decision.donor and (donor is None or donor.origin is None):
+            raise OptionError(
+                f"{type(self._scheduler).__name__} chose {decision.donor!r} as a donor, which is not an "
+                "unfinished trial with a checkpoint."
+            )
+
+    def _take_result(self, trial: Trial, event: events.Reported) -> Row:
+        metrics = self.state.add_result(event)
+        trial.can_pause = trial.checkpointed or self.rules.saves_on_demand
+        if event.checkpoint and self._retention.active:
+            self._retention.on_saved(trial.checkpoints[-1])
+        assert trial.attempt
+        return row_of(event, trial.attempt, trial.attempt.clock, metrics)
+
+    def _settle_result(self, trial: Trial, event: events.Reported, row: Row) -> None:
+        first_time = event.step > trial.furthest
+        self.state.answer_result(event)
+        if isinstance(event.decision, Stop):
+            row["done"] = True
+        if first_time:
+            self.proposals.on_result(trial, row)
+        if event.decision is not None and (first_time or isinstance(event.decision, Stop)):
+            self._scheduler.on_decision(trial, event.decision)
+
+    def _fold(self, event: events.Event, replaying: bool) -> None:
+        state = self.state
+        if isinstance(event, events.CheckpointDeleted):
+            self._retention.on_deleted(state.checkpoint(event.trial, event.checkpoint))
+        state.apply(event)
+        match event:
+            case events.TrialCreated():
+                self.proposals.on_created(state.trials[event.trial], replaying)
+                self._scheduler.on_trial_added(state.trials[event.trial])
+            case events.AttemptEnded():
+                trial = state.trials[event.trial]
+                # A trial that was cut off from outside might have been about to report.
+                if trial.status == "TERMINATED" and event.outcome == "finished":
+                    self.objective.on_normal_end(trial)
+                self._note_end(trial)
+            case events.Decided():
+                for trial_id, decision in event.decisions.items():
+                    self._scheduler.on_decision(state.trials[trial_id], decision)
+                    self._note_end(state.trials[trial_id])
+            case events.CheckpointSaved() if event.checkpoint and self._retention.active:
+                self._retention.on_saved(state.trials[event.trial].checkpoints[-1])
+            case events.Remarked():
+                self._said.add((event.kind, event.text))
+
+    def _note_end(self, trial: Trial) -> None:
+        if trial.ended:
+            self._retention.on_trial_ended(trial)
+            self._scheduler.on_trial_ended(trial)
+            self.proposals.on_ended(trial)
+
+    def _follow_up(self, checkpoints_changed: bool) -> None:
+        while self.search.warnings:
+            remark = self.search.warnings.pop(0)
+            if (remark.kind, remark.text) not in self._said:
+                self._fold(remark, replaying=False)
+                self.outbox.append(remark)
+        if checkpoints_changed and self._retention.active:
+            for saved in self._retention.surplus():
+                deleted = events.CheckpointDeleted(saved.attempt.trial.trial_id, saved.name)
+                self._fold(deleted, replaying=False)
+                self.outbox.append(deleted)

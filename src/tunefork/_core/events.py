@@ -1,0 +1,150 @@
+"""Everything that can happen in a run. One event is one line of the journal, so these names are its format.
+
+A field may be added, with a default. Any other change needs a new FORMAT and a reader for the old one.
+Times are seconds since the epoch, and paths are relative to the experiment's folder.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from tunefork._core.decisions import Decision
+
+FORMAT = 1
+
+Outcome: TypeAlias = Literal["finished", "failed", "interrupted"]
+Mode: TypeAlias = Literal["min", "max"]
+
+
+class _Event(Struct, omit_defaults=True, tag_field="event"):
+    pass
+
+
+class Created(_Event, tag="tunefork"):
+    """The first line."""
+
+    format: int
+    version: str
+    run_id: str
+    time: float
+    trainable: str
+    seed: int
+    space: dict[str, dict[str, Any]]
+    metric: str | None = None
+    mode: Mode | None = None
+    scheduler: dict[str, Any] = {}
+    """Its "name", and its "arguments" as JSON."""
+    searcher: dict[str, Any] = {}
+
+
+class RunStarted(_Event, tag="run-started"):
+    """A driver took the folder: for the first time, or to resume."""
+
+    time: float
+    num_samples: int
+    planned: int | None = None
+    time_budget_s: float | None = None
+
+
+class RunEnded(_Event, tag="run-ended"):
+    """The driver left in good order, with every export written."""
+
+    time: float
+    reason: str
+
+
+class TrialCreated(_Event, tag="trial"):
+    trial: str
+    config: dict[str, Any]
+    seed: int
+    name: str
+    tag: str
+    folder: str
+    group: str | None = None
+    """Among repeats, the id of the first."""
+    pickled: str | None = None
+    """The config in base64, where JSON can't hold it. Only a resuming driver opens it."""
+
+
+class AttemptStarted(_Event, tag="attempt"):
+    trial: str
+    time: float
+    threads: int
+    checkpoint: tuple[str, str] | None = None
+    """The trial that saved the checkpoint to start from, and the checkpoint's name."""
+
+
+class Reported(_Event, tag="result"):
+    """A result and the answer to it, in one line, so that a crash can't part them."""
+
+    trial: str
+    step: int
+    time: float
+    seconds: float
+    metrics: dict[str, Any]
+    checkpoint: str | None = None
+    decision: Decision | None = None
+    """None means continue."""
+    save: bool = False
+    """The trainable was asked for a checkpoint of this step; CheckpointSaved follows."""
+    process: tuple[int, str, str] | None = None
+    """On an attempt's first result: the pid, host name and address."""
+    unread: bool = False
+    """On an attempt's first result: it never asked for the checkpoint it was given."""
+
+
+class CheckpointSaved(_Event, tag="checkpoint"):
+    """A checkpoint for the trial's latest result. None where the trainable has nothing to save."""
+
+    trial: str
+    checkpoint: str | None
+
+
+class CheckpointDeleted(_Event, tag="checkpoint-deleted"):
+    trial: str
+    checkpoint: str
+
+
+class AttemptEnded(_Event, tag="attempt-ended"):
+    trial: str
+    time: float
+    outcome: Outcome
+    error: str | None = None
+    retry: bool = False
+
+
+class Decided(_Event, tag="decided"):
+    """Decisions that answer no result: for paused trials, or to stop the whole search."""
+
+    decisions: dict[str, Decision]
+
+
+class Requeued(_Event, tag="requeued"):
+    """A resuming driver takes up an interrupted or failed trial."""
+
+    trial: str
+    from_scratch: bool = False
+
+
+class Remarked(_Event, tag="remark"):
+    kind: str
+    text: str
+    trial: str | None = None
+
+
+Event: TypeAlias = (
+    Created
+    | RunStarted
+    | RunEnded
+    | TrialCreated
+    | AttemptStarted
+    | Reported
+    | CheckpointSaved
+    | CheckpointDeleted
+    | AttemptEnded
+    | Decided
+    | Requeued
+    | Remarked
+)

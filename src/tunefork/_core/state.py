@@ -1,0 +1,249 @@
+"""The state of a run: a fold over its events. The driver and every reader use this one fold."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from tunefork._core import events
+from tunefork._core.decisions import Continue, Decision, Pause, Restart, Stop
+from tunefork._core.trial import Attempt, Clock, Saved, Status, Trial
+from tunefork._values import Config, Row, flatten, is_number
+
+
+@dataclass(frozen=True, slots=True)
+class Takeover:
+    """A trial left its own weights after `step` for another trial's."""
+
+    trial: Trial
+    step: int
+    checkpoint: Saved
+    config: Config
+
+
+class State:
+    """It holds no rows, so its size follows the trials and checkpoints, not the results."""
+
+    def __init__(self, created: events.Created) -> None:
+        self.created = created
+        self.run: events.RunStarted | None = None
+        self.end: events.RunEnded | None = None
+        self.trials: dict[str, Trial] = {}
+        self.by_status: dict[Status, OrderedDict[str, Trial]] = {
+            status: OrderedDict() for status in ("PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR", "INTERRUPTED")
+        }
+        """Each in the order of arrival."""
+        self.pending, self.running = self.by_status["PENDING"], self.by_status["RUNNING"]
+        self.paused = self.by_status["PAUSED"]
+        self.takeovers: list[Takeover] = []
+        self.remarks: list[events.Remarked] = []
+        self.checkpoints_unread = False
+        self.time = created.time
+        """When the latest event with a time happened."""
+        self._earlier_runs = 0.0
+
+    def elapsed(self, now: float) -> float:
+        """The seconds for which a driver has been at work, over all runs."""
+        return self._earlier_runs + (now - self.run.time if self.run else 0.0)
+
+    def apply(self, event: events.Event) -> None:
+        match event:
+            case events.Reported():
+                self.add_result(event)
+                self.answer_result(event)
+            case events.TrialCreated():
+                self._create(event)
+            case events.AttemptStarted():
+                self._start(event)
+            case events.AttemptEnded():
+                self._end(event)
+            case events.CheckpointSaved():
+                trial = self.trials[event.trial]
+                trial.owed = None
+                if event.checkpoint:
+                    self._save(trial, event.checkpoint, dict(trial.latest))
+            case events.CheckpointDeleted():
+                self._delete(self.checkpoint(event.trial, event.checkpoint))
+            case events.Decided():
+                for trial_id, decision in event.decisions.items():
+                    self._decide(self.trials[trial_id], decision)
+            case events.Requeued():
+                self._requeue(self.trials[event.trial], event.from_scratch)
+            case events.Remarked():
+                self.remarks.append(event)
+            case events.RunStarted():
+                self._earlier_runs = self.elapsed(self.time)
+                self.run, self.end, self.time = event, None, event.time
+            case events.RunEnded():
+                self.end, self.time = event, event.time
+
+    def checkpoint(self, trial_id: str, name: str) -> Saved:
+        for saved in reversed(self.trials[trial_id].checkpoints):
+            if saved.name == name:
+                return saved
+        raise KeyError(name)
+
+    def add_result(self, event: events.Reported) -> Row:
+        """The first half of a result, which the scheduler sees before it decides. Gives the flat metrics."""
+        trial = self.trials[event.trial]
+        attempt = trial.attempt
+        if attempt is None or trial.status != "RUNNING":
+            raise KeyError(event.trial)
+        self.time = event.time
+        if event.process:
+            attempt.process, attempt.unread = event.process, event.unread
+            self.checkpoints_unread |= event.unread
+        advance(attempt.clock, event)
+        metrics = flatten(event.metrics)
+        trial.latest.update(metrics)
+        trial.row_count += 1
+        trial.checkpointed = False
+        if event.checkpoint:
+            self._save(trial, event.checkpoint, metrics)
+        return metrics
+
+    def answer_result(self, event: events.Reported) -> None:
+        trial = self.trials[event.trial]
+        if event.step >= trial.furthest:
+            trial.furthest = event.step
+            trial.owed = (event.decision or Continue()) if event.save else None
+        if event.decision is not None:
+            self._decide(trial, event.decision)
+
+    def _move(self, trial: Trial, status: Status) -> None:
+        del self.by_status[trial.status][trial.trial_id]
+        self.by_status[status][trial.trial_id] = trial
+        trial.status = status
+
+    def _create(self, event: events.TrialCreated) -> None:
+        trial = Trial(
+            event.trial, len(self.trials), event.config, event.seed, event.name, event.tag, event.folder, event.group
+        )
+        self.trials[trial.trial_id] = self.pending[trial.trial_id] = trial
+
+    def _start(self, event: events.AttemptStarted) -> None:
+        trial = self.trials[event.trial]
+        origin = self.checkpoint(*event.checkpoint) if event.checkpoint else None
+        _start_from(trial, origin)
+        start = origin.clock if origin else Clock()
+        if origin:
+            origin.users += 1
+        trial.attempt = Attempt(trial, trial.config, origin, trial.era, event.time, event.threads, start, start.copy())
+        trial.error = None
+        self.time = event.time
+        self._move(trial, "RUNNING")
+
+    def _save(self, trial: Trial, name: str, metrics: Row) -> None:
+        assert trial.attempt
+        saved = Saved(name, trial.attempt, trial.attempt.clock.copy(), metrics)
+        trial.checkpoints.append(saved)
+        trial.checkpoint_count += 1
+        trial.checkpointed = True
+        if trial.era == trial.attempt.era:
+            _start_from(trial, saved)
+
+    def _delete(self, saved: Saved) -> None:
+        owner = saved.attempt.trial
+        owner.checkpoints.remove(saved)
+        saved.deleted, saved.metrics = True, {}
+        if saved.users:
+            # Retention never does this: the checkpoint was found missing. Fall back along the same weights.
+            for trial in self.trials.values():
+                if trial.origin is saved:
+                    _start_from(trial, _before(saved))
+
+    def _decide(self, trial: Trial, decision: Decision) -> None:
+        if isinstance(decision, Restart) and decision.donor:
+            # The donor's checkpoint is held from this moment, though the attempt may take a while to end.
+            taken = self.trials[decision.donor].origin
+            if taken is None:
+                raise KeyError(decision.donor)
+            self.takeovers.append(Takeover(trial, trial.step, taken, decision.config))
+            _start_from(trial, taken)
+            trial.era += 1
+        if trial.status != "RUNNING":
+            self._settle(trial, decision)
+        elif not isinstance(decision, Continue):
+            trial.decision = decision
+
+    def _settle(self, trial: Trial, decision: Decision) -> None:
+        trial.owed = None
+        match decision:
+            case Stop():
+                trial.stop = decision
+                self._terminate(trial)
+            case Pause():
+                self._move(trial, "PAUSED")
+            case Restart():
+                trial.config = decision.config
+                trial.era += not decision.donor
+                trial.furthest = trial.origin.clock.step if trial.origin else 0
+                self._move(trial, "PAUSED" if decision.pause else "PENDING")
+            case Continue():
+                self._move(trial, "PENDING")
+
+    def _terminate(self, trial: Trial) -> None:
+        _start_from(trial, None)
+        self._move(trial, "TERMINATED")
+
+    def _end(self, event: events.AttemptEnded) -> None:
+        trial = self.trials[event.trial]
+        if trial.attempt is None or trial.status != "RUNNING":
+            raise KeyError(event.trial)
+        if trial.attempt.origin:
+            trial.attempt.origin.users -= 1
+        self.time = event.time
+        decision, trial.decision = trial.decision, None
+        unsaved = trial.owed is not None and trial.step == trial.furthest and event.outcome != "finished"
+        if decision is not None and not unsaved:
+            trial.seconds += event.time - trial.attempt.started
+            self._settle(trial, decision)
+        elif event.outcome == "finished":
+            self._terminate(trial)
+        elif event.outcome == "failed":
+            trial.failures += 1
+            trial.seconds, trial.error = 0.0, event.error
+            self._move(trial, "PENDING" if event.retry else "ERROR")
+        else:
+            self._move(trial, "INTERRUPTED")
+
+    def _requeue(self, trial: Trial, from_scratch: bool) -> None:
+        if trial.status == "ERROR":
+            trial.failures = 0
+        if from_scratch:
+            _start_from(trial, None)
+            trial.owed = None
+            if trial.era:
+                trial.era, trial.furthest = trial.era + 1, 0
+        self._move(trial, "PENDING")
+        # Work that was cut short goes first, so that a resumed run takes the turns that it would have.
+        self.pending.move_to_end(trial.trial_id, last=False)
+
+
+def advance(clock: Clock, event: events.Reported) -> None:
+    clock.step = event.step
+    clock.seconds += event.seconds
+    metrics = event.metrics
+    if "timesteps_this_iter" in metrics and is_number(metrics["timesteps_this_iter"]):
+        clock.timesteps = (clock.timesteps or 0) + metrics["timesteps_this_iter"]
+    if "episodes_this_iter" in metrics and is_number(metrics["episodes_this_iter"]):
+        clock.episodes = (clock.episodes or 0) + metrics["episodes_this_iter"]
+
+
+def _start_from(trial: Trial, saved: Saved | None) -> None:
+    if saved:
+        saved.users += 1
+    if trial.origin:
+        trial.origin.users -= 1
+    trial.origin = saved
+
+
+def _before(saved: Saved) -> Saved | None:
+    """The newest checkpoint still on disk among the ancestors of `saved`."""
+    ancestor: Saved | None = saved
+    while ancestor is not None:
+        for other in reversed(ancestor.attempt.trial.checkpoints):
+            if other.attempt is ancestor.attempt and other.clock.step <= ancestor.clock.step:
+                return other
+        ancestor = ancestor.attempt.origin
+    return None

@@ -1,0 +1,255 @@
+"""The ranges that one hyperparameter can take."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import random
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tunefork._errors import OptionError
+from tunefork._values import to_plain
+
+
+class Domain:
+    """A set of values with a distribution over it. Each maps the unit interval onto itself."""
+
+    def from_unit(self, unit: float) -> Any:
+        """The value at this quantile, for 0 <= unit <= 1."""
+        raise NotImplementedError
+
+    def to_unit(self, value: Any) -> float:
+        """A quantile that `from_unit` maps to `value`, or to the nearest value in the domain."""
+        raise NotImplementedError
+
+    def describe(self) -> dict[str, Any]:
+        """The domain as JSON, for readers of the journal."""
+        raise NotImplementedError
+
+    @property
+    def size(self) -> float:
+        """How many values there are; infinite for a continuous range."""
+        return math.inf
+
+    def draw(self, rng: random.Random) -> Any:
+        return self.from_unit(rng.random())
+
+    def sample(self, config: object = None, size: int = 1, random_state: Any = None) -> Any:
+        """One value, or a list of `size`. `random_state` is a seed or a NumPy generator."""
+        if random_state is None:
+            random_state = random
+        elif isinstance(random_state, numbers.Integral):
+            random_state = random.Random(int(random_state))
+        values = [self.from_unit(float(random_state.random())) for _ in range(size)]
+        return values[0] if size == 1 else values
+
+    def __repr__(self) -> str:
+        details = self.describe()
+        kind = details.pop("kind")
+        return f"{kind}({', '.join(f'{k}={v!r}' for k, v in details.items() if v is not None and v is not False)})"
+
+
+class Float(Domain):
+    """From `lower` to `upper`, evenly or evenly in the logarithm, and on multiples of `q` if given."""
+
+    def __init__(self, lower: float, upper: float, log: bool = False, q: float | None = None) -> None:
+        _check_range(lower, upper, log, q)
+        self.lower, self.upper, self.log, self.q = float(lower), float(upper), log, q and float(q)
+        if self.q:
+            self.lower = _multiple(math.ceil(self.lower / self.q - 1e-9), self.q)
+            self.upper = _multiple(math.floor(self.upper / self.q + 1e-9), self.q)
+            if self.lower > self.upper or (log and self.lower <= 0):
+                raise OptionError(f"No multiple of q={q} lies between {lower} and {upper}. Use a smaller q.")
+
+    @property
+    def size(self) -> float:
+        if self.q:
+            return round((self.upper - self.lower) / self.q) + 1
+        return 1 if self.lower == self.upper else math.inf
+
+    def from_unit(self, unit: float) -> float:
+        return self.nearest(_between(self.lower, self.upper, unit, self.log))
+
+    def to_unit(self, value: float) -> float:
+        return _fraction(self.lower, self.upper, self.nearest(value), self.log)
+
+    def nearest(self, value: float) -> float:
+        """The closest value that is in the domain."""
+        value = min(max(float(value), self.lower), self.upper)
+        return _multiple(round(value / self.q), self.q) if self.q else value
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "float", "lower": self.lower, "upper": self.upper, "log": self.log, "q": self.q}
+
+
+class Integer(Domain):
+    """Multiples of `q` from `lower`. `upper` is left out, unless `q` is above 1, as in Ray Tune."""
+
+    def __init__(self, lower: int, upper: int, log: bool = False, q: int = 1) -> None:
+        _check_range(lower, upper, log, q)
+        for name, value in (("lower", lower), ("upper", upper), ("q", q)):
+            if value != int(value):
+                raise OptionError(f"An integer range needs whole numbers, but {name}={value}. Use uniform().")
+        self.lower, self.upper, self.log, self.q = int(lower), int(upper), log, int(q)
+        self.first = -(-self.lower // self.q) * self.q
+        self.last = self.upper - 1 if self.q == 1 else self.upper // self.q * self.q
+        if self.first > self.last:
+            raise OptionError(
+                f"The integer range from {lower} to {upper} is empty: the upper bound is left out. "
+                f"For the one value {lower}, write it as a constant."
+                if self.q == 1
+                else f"No multiple of q={q} lies between {lower} and {upper}. Use a smaller q."
+            )
+
+    @property
+    def size(self) -> float:
+        return (self.last - self.first) // self.q + 1
+
+    def from_unit(self, unit: float) -> int:
+        cell = _between(self.first // self.q, self.last // self.q + 1, unit, self.log)
+        return min(max(math.floor(cell) * self.q, self.first), self.last)
+
+    def to_unit(self, value: float) -> float:
+        middle = self.nearest(value) // self.q + 0.5
+        return _fraction(self.first // self.q, self.last // self.q + 1, middle, self.log)
+
+    def nearest(self, value: float) -> int:
+        """The closest value that is in the domain."""
+        return round(min(max(value, self.first), self.last) / self.q) * self.q
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "int", "lower": self.first, "upper": self.last, "log": self.log, "q": self.q}
+
+
+class Normal(Domain):
+    def __init__(self, mean: float = 0.0, sd: float = 1.0, q: float | None = None) -> None:
+        _check_numbers(mean=mean, sd=sd)
+        _check_step(q)
+        if sd <= 0:
+            raise OptionError(f"The standard deviation must be above 0, not {sd}.")
+        self.mean, self.sd, self.q = float(mean), float(sd), q and float(q)
+
+    def from_unit(self, unit: float) -> float:
+        from statistics import NormalDist
+
+        return self.nearest(NormalDist(self.mean, self.sd).inv_cdf(min(max(unit, 1e-12), 1 - 1e-12)))
+
+    def to_unit(self, value: float) -> float:
+        return 0.5 * (1 + math.erf((value - self.mean) / (self.sd * math.sqrt(2))))
+
+    def nearest(self, value: float) -> float:
+        """The closest value that is in the domain."""
+        return _multiple(round(value / self.q), self.q) if self.q else float(value)
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "normal", "mean": self.mean, "sd": self.sd, "q": self.q}
+
+
+class Categorical(Domain):
+    def __init__(self, categories: Iterable[Any]) -> None:
+        self.categories = listed_values("choice", categories)
+
+    @property
+    def size(self) -> float:
+        return len(self.categories)
+
+    def from_unit(self, unit: float) -> Any:
+        return self.categories[min(int(unit * len(self.categories)), len(self.categories) - 1)]
+
+    def to_unit(self, value: Any) -> float:
+        index = self.index(value)
+        if index is None:
+            raise OptionError(f"{value!r} is not one of the choices {self.categories!r}.")
+        return (index + 0.5) / len(self.categories)
+
+    def index(self, value: Any) -> int | None:
+        """Where `value` stands among the choices. It may be a copy of one, and need not be comparable."""
+        for index, category in enumerate(self.categories):
+            if category is value:
+                return index
+        plain, shown = to_plain(value), [to_plain(category) for category in self.categories]
+        equal = [index for index, category in enumerate(shown) if category == plain]
+        # True == 1 == 1.0, so a choice of the same type goes first.
+        return min(equal, key=lambda index: type(shown[index]) is not type(plain), default=None)
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "choice", "values": [to_plain(value, stable=True) for value in self.categories]}
+
+
+class Function(Domain):
+    """A value computed by the user's function, from the rest of the config if it takes an argument."""
+
+    def __init__(self, func: Callable[..., Any]) -> None:
+        if not callable(func):
+            raise OptionError(f"sample_from needs a function, such as lambda config: ..., not {func!r}.")
+        self.func = func
+
+    def call(self, config: object) -> Any:
+        import inspect
+
+        try:
+            inspect.signature(self.func).bind(config)
+        except (TypeError, ValueError):
+            return self.func()
+        return self.func(config)
+
+    def sample(self, config: object = None, size: int = 1, random_state: Any = None) -> Any:
+        values = [self.call(config) for _ in range(size)]
+        return values[0] if size == 1 else values
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "function"}
+
+
+def listed_values(caller: str, values: Iterable[Any]) -> list[Any]:
+    """The values given to `choice` or `grid_search`, in an order that is the same in every process."""
+    if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
+        raise OptionError(f"{caller} needs a list of values, not {values!r}. Write {caller}([{values!r}]).")
+    unordered = isinstance(values, (set, frozenset))
+    every = sorted(values, key=repr) if unordered else list(values)
+    if not every:
+        raise OptionError(f"{caller} was given no values. Give it at least one.")
+    return every
+
+
+def _check_numbers(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, numbers.Real) or not math.isfinite(value):
+            raise OptionError(f"A range needs finite numbers, but {name}={value!r}.")
+
+
+def _check_step(q: float | None) -> None:
+    if q is not None:
+        _check_numbers(q=q)
+        if q <= 0:
+            raise OptionError(f"The step q must be above 0, not {q}.")
+
+
+def _check_range(lower: float, upper: float, log: bool, q: float | None) -> None:
+    _check_numbers(lower=lower, upper=upper)
+    _check_step(q)
+    if lower > upper:
+        raise OptionError(f"The range is inverted: lower={lower} is above upper={upper}. Swap them.")
+    if log and lower <= 0:
+        raise OptionError(
+            f"A log range needs a lower bound above 0, not {lower}. Give the values themselves "
+            "(1e-4, not -4), or use a linear range."
+        )
+
+
+def _multiple(count: int, q: float) -> float:
+    # 3 * 0.1 should read 0.3.
+    return float(f"{count * q:.15g}")
+
+
+def _between(lower: float, upper: float, unit: float, log: bool) -> float:
+    if log:
+        return math.exp(math.log(lower) + unit * (math.log(upper) - math.log(lower)))
+    return lower + unit * (upper - lower)
+
+
+def _fraction(lower: float, upper: float, value: float, log: bool) -> float:
+    if log:
+        lower, upper, value = math.log(lower), math.log(upper), math.log(value)
+    return 0.5 if lower == upper else (value - lower) / (upper - lower)

@@ -1,0 +1,118 @@
+"""Draws one config from a search space."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tunefork._errors import OptionError, did_you_mean
+from tunefork._space.domains import Function
+from tunefork._space.tree import Path, assigned, is_grid, name_of, value_at, variables
+
+
+def stream(*key: object) -> random.Random:
+    """A generator that depends on `key` alone, so that no random state has to be stored."""
+    return random.Random("/".join(map(str, key)))
+
+
+def drawn(space: Any, rng: random.Random) -> Any:
+    """`space` with each domain replaced by a value. Its grids must have been expanded."""
+    space = _without_ranges(space, rng)
+    if not variables(space):
+        return space
+    with seeded_globals(rng):
+        resolver = _Resolver(space, rng)
+        resolver.resolve(())
+    return resolver.space
+
+
+@contextmanager
+def seeded_globals(rng: random.Random) -> Iterator[None]:
+    """Users' functions draw from the global generators: make them follow `rng`, then put them back."""
+    seed = int(rng.random() * 2**32)
+    numpy = sys.modules.get("numpy")
+    python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
+    random.seed(seed)
+    if numpy:
+        numpy.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        if numpy:
+            numpy.random.set_state(numpy_state)
+
+
+def _without_ranges(node: Any, rng: random.Random) -> Any:
+    values = {}
+    # Sorted, so that the order in which a dict was written doesn't change what a seed gives.
+    for path, leaf in sorted(variables(node), key=lambda variable: name_of(variable[0])):
+        if is_grid(leaf):
+            raise OptionError(
+                f"grid_search at {name_of(path)!r} can't be expanded here: it is inside choice() or "
+                "sample_from(), or the searcher has no grids. Use choice() for it."
+            )
+        if not isinstance(leaf, Function):
+            values[path] = _without_ranges(leaf.draw(rng), rng)
+    return assigned(node, values)
+
+
+class _Resolver:
+    """Calls each `sample_from` function when its value is first needed, by the config or by another."""
+
+    def __init__(self, space: Any, rng: random.Random) -> None:
+        self.space = space
+        self._rng = rng
+        self._open: list[Path] = []
+
+    def resolve(self, under: Path) -> Any:
+        while pending := variables(value_at(self.space, under)):
+            path, function = (*under, *pending[0][0]), pending[0][1]
+            if path in self._open:
+                circle = " -> ".join(name_of(step) for step in [*self._open, path])
+                raise OptionError(f"The sample_from functions depend on each other in a circle: {circle}.")
+            self._open.append(path)
+            value = function.call(_View(self, ()))
+            if isinstance(value, _View):
+                value = self.resolve(value._path)
+            self.space = assigned(self.space, {path: _without_ranges(value, self._rng)})
+            self._open.pop()
+        return value_at(self.space, under)
+
+
+class _View(dict[Any, Any]):
+    """The config so far, read as `config["a"]`, `config.a` or, as older scripts do, `spec.config.a`."""
+
+    def __init__(self, resolver: _Resolver, path: Path) -> None:
+        super().__init__(value_at(resolver.space, path))
+        self._resolver, self._path = resolver, path
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in self:
+            if key == "config" and not self._path:
+                return self
+            raise _UnknownKeyError(
+                f"A sample_from function read {key!r}, which is not in the search space."
+                + did_you_mean(str(key), map(str, self))
+            )
+        path = (*self._path, key)
+        value = value_at(self._resolver.space, path)
+        if isinstance(value, dict):
+            return _View(self._resolver, path)
+        return self._resolver.resolve(path)
+
+    def __getattr__(self, key: str) -> Any:
+        if key.startswith("__"):
+            raise AttributeError(key)
+        return self[key]
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default
+
+
+class _UnknownKeyError(OptionError, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])
