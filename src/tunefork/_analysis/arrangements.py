@@ -98,8 +98,8 @@ def _cautions(record: RunRecord, configs: list[Config], keys: list[str], arrange
         notes.append("There is one trial, so no config repeats: each mean is that trial's own value.")
     elif arrangements == len(configs) > 1:
         notes.append(
-            f"No config repeats, so each mean is one trial's own value. The trials differ in: {listed(keys)}. "
-            "To pool them, group by fewer keys (--by), or leave some out (--ignore)."
+            "No config repeats, so each mean is one trial's own value. The trials differ in: "
+            f"{listed(keys)}. To pool them, group by fewer keys (--by), or leave some out (--ignore)."
         )
     objects = [
         key
@@ -114,7 +114,8 @@ def _cautions(record: RunRecord, configs: list[Config], keys: list[str], arrange
     if record.exploits():
         notes.append(
             "PBT changed configs during this run and copied weights between trials, so they are not "
-            "independent repeats. Each is grouped by its final config; `tunefork schedule` shows what trained it."
+            "independent repeats. Each is grouped by its final config; `tunefork schedule` shows what "
+            "trained it."
         )
     return notes
 

@@ -8,7 +8,7 @@ from typing import Any
 from tunefork._analysis.arrangements import Arrangement, differing_keys, flat_config, is_seed
 from tunefork._analysis.ranking import Ranking, places
 from tunefork._analysis.scores import CHECKPOINT, STEP, Rule, Score, scores
-from tunefork._analysis.wording import settings, shown
+from tunefork._analysis.wording import printable, settings, shown, wrapped
 from tunefork._store.record import RunRecord, Status, TrialRecord
 from tunefork._values import Config, flatten, to_plain
 
@@ -67,11 +67,12 @@ class Best:
             "score": score + (", the best of these repeats" if self.repeats else ""),
             "config": self._config(),
             "ran with": setup,
-            "checkpoint": self._checkpoint(),
         }
         lines = [f"Best trial: {shown(self.trial_id, 200)}{state}"]
-        lines += [f"  {label:<12}{text}" for label, text in facts.items() if text]
-        return "\n".join(lines + ([self.repeats.verdict] if self.repeats else []))
+        lines += [wrapped(text, f"  {label:<12}") for label, text in facts.items() if text]
+        if checkpoint := self._checkpoint():
+            lines.append(f"  {'checkpoint':<12}{printable(checkpoint)}")
+        return "\n".join(lines + ([wrapped(self.repeats.verdict)] if self.repeats else []))
 
     def _config(self) -> str:
         flat = flatten(to_plain(self.config))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunefork._analysis.best import Best, find_best
 from tunefork._analysis.ranking import Ranking, rank
-from tunefork._analysis.scores import rule_for
+from tunefork._analysis.scores import STEP, rule_for
 from tunefork._analysis.wording import counted
 from tunefork._errors import OptionError, did_you_mean, listed
 from tunefork._store.record import RunRecord, TrialRecord
@@ -19,6 +19,9 @@ from tunefork._values import Row, flatten
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from tunefork._analysis.findings import Finding
+    from tunefork._analysis.schedule import Schedule
 
 
 def load(path: str | os.PathLike[str]) -> Experiment:
@@ -29,7 +32,7 @@ def load(path: str | os.PathLike[str]) -> Experiment:
     """
     from tunefork._store.locate import open_run
 
-    return Experiment(open_run(Path(path).expanduser()))
+    return Experiment(open_run(path))
 
 
 class Experiment:
@@ -105,16 +108,85 @@ class Experiment:
         return rank(self._record, rule_for(self._record, metric, mode, scope), by, ignore)
 
     def history(self, trial: Any = None) -> pd.DataFrame:
-        """Every row of every trial, or of one: `trial_id`, the metrics, then `config/<key>` as it was then."""
+        """Every row of every trial, or of one: `trial_id`, the metrics, and `config/<key>` as it was then."""
         import pandas as pd
 
         chosen = self.trials if trial is None else [self.trial(trial)]
         frame = pd.DataFrame([row for one in chosen for row in table_rows(one)])
-        first = ["trial_id", "training_iteration"]
+        first = ["trial_id", STEP]
         rest = sorted(
             (key for key in frame if key not in first), key=lambda key: str(key).startswith("config/")
         )
         return frame.reindex(columns=first + rest)
+
+    def mean_curves(
+        self,
+        metrics: str | Sequence[str] | None = None,
+        *,
+        by: str | Sequence[str] | None = None,
+        ignore: str | Sequence[str] | None = None,
+        x: str = STEP,
+        points: int | None = None,
+        ragged: str = "keep",
+    ) -> pd.DataFrame:
+        """For each arrangement and step: the mean, standard deviation, n and 95% t-interval of each metric.
+
+        An arrangement is a config without its seeds; `by` names its keys instead, and `ignore` leaves out
+        more. Another `x`, such as "time_total_s", is interpolated at `points` places. Where some trials end
+        early, `ragged` is "keep" (the mean of the survivors, with a warning), "cut" (stop there) or "carry"
+        (repeat their last values). `frame.attrs["notes"]` says how the trials were grouped.
+        """
+        import warnings
+
+        from tunefork._analysis.curves import mean_curves
+
+        curves = mean_curves(self._record, metrics, by=by, ignore=ignore, x=x, points=points, ragged=ragged)
+        frame = curves.to_frame()
+        frame.attrs["notes"] = list(curves.notes)
+        if curves.survivors:
+            warning = f'{curves.survivors} Pass ragged="cut" to stop there, or "carry" to repeat last values.'
+            frame.attrs["notes"].append(warning)
+            warnings.warn(warning, stacklevel=2)
+        return frame
+
+    def schedule(
+        self,
+        trial: Any = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        *,
+        metric: str | None = None,
+        mode: str | None = None,
+    ) -> Schedule:
+        """The configs that trained a trial's final weights, or those in one of its checkpoints.
+
+        `checkpoint` is a checkpoint, its path or its folder's name. The default trial is the one that holds
+        that path, or else the best by `metric` and `mode`.
+        """
+        from tunefork._analysis.ancestry import schedule_of
+
+        if (
+            isinstance(trial, os.PathLike)
+            and checkpoint is None
+            and Path(trial).name.startswith("checkpoint")
+        ):
+            trial, checkpoint = None, trial
+        place = None if checkpoint is None else Path(checkpoint)
+        holder = self.trial(place.parent) if place and place.parent.name else None
+        if trial is None and holder is None:
+            chosen = self.trial(self.best(metric, mode))
+        elif metric or mode:
+            raise OptionError("A metric and a mode choose the best trial. Give them or a trial, not both.")
+        else:
+            chosen = self.trial(holder if trial is None else trial)
+        if holder not in (None, chosen):
+            raise OptionError(f"{place} is not a checkpoint of trial {chosen.trial_id}. Leave the trial out.")
+        return schedule_of(self._record, chosen, place.name if place else None)
+
+    def diagnose(self, metric: str | None = None, mode: str | None = None) -> list[Finding]:
+        """What went wrong, faults first, each with its cause and fix. Empty for a healthy run."""
+        from tunefork._analysis.diagnosis import diagnose
+
+        return diagnose(self._record, metric, mode)
 
     def __repr__(self) -> str:
         states = Counter(trial.status for trial in self.trials)

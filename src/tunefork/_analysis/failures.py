@@ -1,4 +1,4 @@
-"""The cause in a traceback, and failed trials grouped by it."""
+"""The cause in a traceback, failed trials grouped by it, and what to do about it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,39 @@ from tunefork._store.record import TrialRecord
 
 _RAISED = re.compile(r"[A-Za-z_][\w.]*(\([\w.]+\))?(: .*|:)?")
 _PARTICULARS = re.compile(r"0x[0-9a-f]+|\b[0-9a-f]{5,}(_\d+)?\b|[-+]?\d[\d.]*(e[-+]?\d+)?( ?[KMG]i?B)?")
+_FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
+_KNOWN = (
+    (
+        r"(?i)out of memory|MemoryError",
+        "The trial ran out of memory.",
+        "Lower the batch size, or give each trial more resources so that fewer run at once.",
+    ),
+    (
+        r"SIGKILL",
+        "The system killed the trial, which it mostly does when memory runs out.",
+        "Lower max_concurrent_trials, or the memory that a trial needs.",
+    ),
+    (
+        r"SIGSEGV|SIGABRT|SIGBUS|SIGILL",
+        "Native code crashed, in a library or a driver.",
+        "Run one of these configs by hand under `python -X faulthandler` to see where.",
+    ),
+    (
+        r"trial_timeout_s",
+        "The trial ran into its time limit.",
+        "Raise trial_timeout_s if the trial was only slow; otherwise look in its logs for where it hung.",
+    ),
+    (
+        r"No space left",
+        "The disk was full.",
+        "Free some space, and keep fewer checkpoints with CheckpointConfig(num_to_keep=...).",
+    ),
+    (
+        r"FileNotFoundError.*: '[^/]",
+        "A relative path was not found. Each trial runs in its own folder, not in the script's.",
+        "Make the path absolute before the search starts, with os.path.abspath.",
+    ),
+)
 
 
 def exception_line(error: str) -> str:
@@ -30,3 +63,17 @@ def by_cause(trials: Iterable[TrialRecord]) -> list[tuple[str, list[TrialRecord]
             line = exception_line(trial.error or "")
             causes.setdefault(_PARTICULARS.sub("#", line), (line, []))[1].append(trial)
     return sorted(causes.values(), key=lambda cause: -len(cause[1]))
+
+
+def remedy(error: str) -> tuple[str, str]:
+    """The likely cause of a failure, and its fix."""
+    line = exception_line(error)
+    for pattern, cause, fix in _KNOWN:
+        if re.search(pattern, line):
+            return cause, fix
+    if not line:
+        return "The folder keeps no record of the error.", "Run one of these configs by hand to see it."
+    frames = _FRAME.findall(printable(error))
+    own = [frame for frame in frames if "-packages" not in frame[0]] or frames
+    where = "Raised in {2} ({0}, line {1}).".format(*own[-1]) if own else "The trial ended abnormally."
+    return where, "Correct the trainable, or narrow the search space to configs that it can run."

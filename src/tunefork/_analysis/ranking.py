@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tunefork._analysis.arrangements import Arrangement, arrange
 from tunefork._analysis.scores import Rule, Score, scores
 from tunefork._analysis.stats import Summary, gap_interval, summarise
-from tunefork._analysis.wording import counted, settings
+from tunefork._analysis.wording import counted, settings, wrapped
 from tunefork._store.record import RunRecord
 from tunefork._values import Config
 
@@ -89,12 +89,12 @@ class Ranking:
         )
 
     def __repr__(self) -> str:
-        lines = [f"Arrangements by their mean of each trial's {self.rule}:"]
+        lines = [wrapped(f"Arrangements by {self.rule}, averaged over trials:")]
         for number, place in enumerate(self.places[:_PLACES_SHOWN], 1):
-            lines += [f"{number:>3}. {settings(place.config) or 'all trials'}", f"     {place}"]
+            lines += [wrapped(settings(place.config) or "all trials", f"{number:>3}. "), f"     {place}"]
         if len(self.places) > _PLACES_SHOWN:
             lines.append(f"     and {len(self.places) - _PLACES_SHOWN:,} more")
-        return "\n".join([*lines, self.verdict])
+        return "\n".join([*lines, wrapped(self.verdict)])
 
     def _gap(self) -> tuple[float, float] | None:
         if len(self.places) < 2:
@@ -107,7 +107,15 @@ def rank(
     record: RunRecord, rule: Rule, by: str | Sequence[str] | None, ignore: str | Sequence[str] | None
 ) -> Ranking:
     grouping = arrange(record, by, ignore)
-    return Ranking(rule, places(grouping.arrangements, scores(record, rule), rule), grouping.notes)
+    found = list(scores(record, rule))
+    notes = list(grouping.notes)
+    first, last = (pick(score.position for score in found) + 1 for pick in (min, max))
+    if first < last and rule.scope != "all":
+        notes.append(
+            f"Trials were scored after {first:,} to {last:,} results, so those that ended early count with "
+            "less training behind them."
+        )
+    return Ranking(rule, places(grouping.arrangements, found, rule), notes)
 
 
 def places(arrangements: Iterable[Arrangement], found: Iterable[Score], rule: Rule) -> list[Place]:

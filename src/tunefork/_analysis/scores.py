@@ -72,7 +72,8 @@ def rule_for(record: RunRecord, metric: str | None, mode: str | None, scope: str
         metric = BARE_METRIC
     if mode is None:
         raise MetricError(
-            f"The run doesn't record whether {metric!r} should be low or high, so give a mode: 'min' or 'max'."
+            f"The run doesn't record whether {metric!r} should be low or high, so give a mode: 'min' or "
+            "'max'."
         )
     if mode not in ("min", "max"):
         raise OptionError(f"mode must be 'min' or 'max', not {mode!r}.")
@@ -145,8 +146,8 @@ def unusable(record: RunRecord, metric: str) -> MetricError:
     if kinds:
         return MetricError(
             f"All values of {metric!r} are {' or '.join(kinds)}, in {counted(holders, 'trial')}, so there is "
-            "nothing to compare. Training probably diverged: lower the learning rate, and look for a division "
-            "by zero or a log of zero in the metric."
+            "nothing to compare. Training probably diverged: lower the learning rate, and look for a "
+            "division by zero or a log of zero in the metric."
         )
     names = metric_names(record.trials)
     if not names:

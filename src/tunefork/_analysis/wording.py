@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tunefork._values import flatten, to_plain
@@ -39,9 +39,30 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
-def strict_json(value: object) -> str:
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines of aligned columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def wrapped(text: str, first: str = "", rest: str | None = None) -> str:
+    """A paragraph that fits the terminal, after the prefix `first`. Paths and ids are never split."""
+    import shutil
+    import textwrap
+
+    return textwrap.fill(
+        printable(text),
+        width=max(40, min(shutil.get_terminal_size((110, 0)).columns, 110)),
+        initial_indent=first,
+        subsequent_indent=" " * len(first) if rest is None else rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def strict_json(value: object, indent: int | None = 2) -> str:
     """JSON that any parser reads: NaN and infinities become null."""
-    return json.dumps(_without_nan(to_plain(value)), indent=2, allow_nan=False)
+    return json.dumps(_without_nan(to_plain(value)), indent=indent, allow_nan=False)
 
 
 def csv_cell(value: object) -> str:

@@ -266,8 +266,8 @@ class ResultGrid:
     ) -> Result:
         """The best trial's result. Raises `MetricError`, with the cause, where no trial can be ranked.
 
-        Its `metrics` are the trial's last, whatever the scope, unless that row has no finite value of `metric`:
-        then they are the row that ranked it. `experiment.best(scope="all")` gives the peak's own row.
+        Its `metrics` are the trial's last, whatever the scope, unless that row has no finite `metric`: then
+        they are the row that ranked it. `experiment.best(scope="all")` gives the peak's own row.
         """
         return self._experiment_analysis._best_result(metric, mode, scope, filter_nan_and_inf)
 

@@ -244,7 +244,8 @@ class Result:
             raise OptionError(f"mode must be 'min' or 'max', not {mode!r}.")
         if not self.best_checkpoints:
             raise FolderError(
-                f"The trial in {self.path} has no checkpoint. Save one with tune.report(metrics, checkpoint=...)."
+                f"The trial in {self.path} has no checkpoint. Save one with tune.report(metrics, "
+                "checkpoint=...)."
             )
         return best_checkpoint(self.best_checkpoints, Rule(metric, "min" if mode == "min" else "max", "all"))
 
@@ -257,7 +258,7 @@ class Result:
 
 
 def ranked_result(trial: Trial, rule: Rule, position: int) -> Result:
-    """The trial's result. Where its last row lacks the value that ranked it, the row that has it stands in."""
+    """The trial's result. Where its last row lacks the ranking value, the row that has it stands in."""
     result = Result._of(trial)
     if finite(flatten(trial.last_result).get(rule.metric)) is None:
         result.metrics = trial._dressed(trial._record.nested_rows()[position])

@@ -1,0 +1,256 @@
+"""Mean curves over the repeats of each arrangement.
+
+One trial's rows are held at a time, and one arrangement's values; neither pandas nor NumPy is needed.
+"""
+
+from __future__ import annotations
+
+import math
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tunefork._analysis.arrangements import Arrangement, arrange
+from tunefork._analysis.scores import STEP, metric_names, unusable
+from tunefork._analysis.stats import Summary, summarise
+from tunefork._analysis.wording import counted, settings, shown
+from tunefork._errors import MetricError, OptionError, did_you_mean, listed
+from tunefork._store.record import RunRecord, TrialRecord
+from tunefork._values import BOOKKEEPING, Row, finite
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+RAGGED = ("keep", "cut", "carry")
+_NO_VALUES = Summary(math.nan, math.nan, 0, math.nan, math.nan)
+_IDS = frozenset({"trial_id", "experiment_id", "experiment_tag", "hostname"})
+
+
+class _Series(NamedTuple):
+    """One metric of one trial, by rising x. It ends at its last finite value; NaN marks a gap before that."""
+
+    xs: array[float]
+    values: array[float]
+
+
+@dataclass(frozen=True)
+class Curve:
+    arrangement: Arrangement
+    xs: list[float]
+    _cells: dict[str, array[float]]
+
+    def summaries(self, metric: str) -> Iterator[Summary]:
+        """One for each of `xs`."""
+        cells = self._cells.get(metric)
+        if cells is None:
+            return iter([_NO_VALUES] * len(self.xs))
+        fields = zip(*[iter(cells)] * len(Summary._fields), strict=True)
+        return (Summary(mean, std, int(n), low, high) for mean, std, n, low, high in fields)
+
+
+@dataclass(frozen=True)
+class Curves:
+    x: str
+    keys: list[str]
+    metrics: list[str]
+    curves: list[Curve]
+    notes: list[str]
+    survivors: str | None
+    """The warning, where n falls along a curve."""
+
+    def header(self) -> list[str]:
+        statistics = [f"{metric}_{name}" for metric in self.metrics for name in Summary._fields]
+        return [*(f"config/{key}" for key in self.keys), self.x, *statistics]
+
+    def rows(self, curve: Curve) -> Iterator[list[float]]:
+        """The cells of each row that follow the config's."""
+        for x, *summaries in zip(curve.xs, *map(curve.summaries, self.metrics), strict=True):
+            if any(summary.n for summary in summaries):
+                yield [x, *(cell for summary in summaries for cell in summary)]
+
+    def to_frame(self) -> pd.DataFrame:
+        import pandas as pd
+
+        rows = [[*c.arrangement.config.values(), *row] for c in self.curves for row in self.rows(c)]
+        return pd.DataFrame(rows, columns=self.header())
+
+
+def mean_curves(
+    record: RunRecord,
+    metrics: str | Sequence[str] | None = None,
+    *,
+    by: str | Sequence[str] | None = None,
+    ignore: str | Sequence[str] | None = None,
+    x: str = STEP,
+    points: int | None = None,
+    ragged: str = "keep",
+    bookkeeping: bool = False,
+) -> Curves:
+    """Without `metrics`, every numeric one; `bookkeeping` adds the tuner's own numeric columns to those."""
+    if ragged not in RAGGED:
+        raise OptionError(f"ragged must be one of {listed(RAGGED)}, not {ragged!r}.")
+    if points is not None and not 2 <= points <= 1_000_000:
+        raise OptionError(f"points must be from 2 to 1,000,000, not {points}.")
+    asked = list(dict.fromkeys([metrics] if isinstance(metrics, str) else metrics or ()))
+    grouping = arrange(record, by, ignore)
+    reader = _Reader(x, asked, _IDS if bookkeeping else BOOKKEEPING)
+    curves, thinning = [], []
+    interpolated = False
+    for arrangement in grouping.arrangements:
+        series = reader.series(arrangement.trials)
+        xs, own = _places(series, x, points)
+        interpolated = interpolated or not own
+        cells = {name: _cells(runs, xs, ragged, bridge=not own) for name, runs in series.items()}
+        curves.append(Curve(arrangement, [int(at) if at.is_integer() else at for at in xs], cells))
+        if thin := _thinning(arrangement, series, x):
+            thinning.append(thin)
+    reader.check(record)
+    notes = grouping.notes + reader.notes()
+    if interpolated:
+        notes.append(f"Each trial is interpolated linearly along {x}, and never beyond its own range.")
+    uneven = f"Trials end at different points in {len(thinning):,} of {counted(len(curves), 'arrangement')}"
+    survivors = None
+    if thinning and ragged == "keep":
+        survivors = f"{uneven}, so later means cover the survivors only: {thinning[0]}."
+    elif thinning and ragged == "cut":
+        notes.append(f"{uneven}. Those curves stop where their first trial ends.")
+    elif thinning:
+        notes.append(
+            f"{uneven}. The last finite value of a trial that ended is carried forward, and counts in n."
+        )
+    return Curves(x, grouping.keys, asked or list(reader.found), curves, notes, survivors)
+
+
+class _Reader:
+    def __init__(self, x: str, asked: list[str], skipped: frozenset[str]) -> None:
+        self._x, self._asked, self._skipped = x, asked, skipped | {x}
+        self.found: dict[str, bool] = {}
+        """Each numeric metric met, and whether it ever had a finite value."""
+        self._placed = 0
+        self._silent: list[str] = []
+        self._unplaced: list[str] = []
+
+    def series(self, trials: Sequence[TrialRecord]) -> dict[str, list[_Series]]:
+        found: dict[str, list[_Series]] = {}
+        for trial in trials:
+            rows = trial.rows([self._x, *self._asked] if self._asked else None)
+            xs = [finite(row.get(self._x)) for row in rows]
+            if not rows:
+                self._silent.append(trial.trial_id)
+            elif all(at is None for at in xs):
+                self._unplaced.append(trial.trial_id)
+            else:
+                self._placed += 1
+                for name in self._asked or self._numeric(rows):
+                    one = _series(xs, rows, name)
+                    self.found[name] = self.found.get(name, False) or bool(one.xs)
+                    if one.xs:
+                        found.setdefault(name, []).append(one)
+        return found
+
+    def check(self, record: RunRecord) -> None:
+        if self._unplaced and not self._placed:
+            names = [STEP, "time_total_s", *metric_names(record.trials)]
+            names = [name for name in names if name != self._x]
+            raise MetricError(
+                f"No row has a number for the x-axis {self._x!r}. Choose from: {listed(names)}."
+                f"{did_you_mean(self._x, names)}"
+            )
+        for name in self._asked:
+            if not self.found.get(name):
+                if self._x != STEP and any(
+                    finite(r.get(name)) is not None for t in record.trials for r in t.rows()
+                ):
+                    raise MetricError(
+                        f"{name!r} and the x-axis {self._x!r} are never in one row. Report both."
+                    )
+                raise unusable(record, name)
+        if not any(self.found.values()):
+            raise unusable(record, next(iter(self.found), record.metric or "loss"))
+
+    def notes(self) -> list[str]:
+        causes = {"no results": self._silent, f"no {self._x}": self._unplaced}
+        return [
+            f"Left out, with {cause}: {counted(len(ids), 'trial')} ({listed(ids, 5)})."
+            for cause, ids in causes.items()
+            if ids
+        ]
+
+    def _numeric(self, rows: list[Row]) -> list[str]:
+        names = {key: None for row in rows for key, value in row.items() if type(value) in (float, int)}
+        return [name for name in names if name not in self._skipped]
+
+
+def _series(xs: list[float | None], rows: list[Row], name: str) -> _Series:
+    """Where an x comes twice, the newer value stands."""
+    newest: dict[float, Any] = {
+        at: value
+        for at, row in zip(xs, rows, strict=True)
+        if at is not None and (value := row.get(name)) is not None
+    }
+    order = sorted(newest)
+    values = [math.nan if (value := finite(newest[at])) is None else value for at in order]
+    while values and math.isnan(values[-1]):
+        values.pop()
+    return _Series(array("d", order[: len(values)]), array("d", values))
+
+
+def _places(series: dict[str, list[_Series]], x: str, points: int | None) -> tuple[list[float], bool]:
+    """Where to take means, and whether those are places that the trials share."""
+    every = [one for runs in series.values() for one in runs]
+    places = sorted({at for one in every for at in one.xs})
+    if len(places) < 2 or (points is None and (x == STEP or all(map(_aligned, series.values())))):
+        return places, True
+    # Starting where every trial has begun keeps the quickest starter from making the first mean alone.
+    start = min(max(one.xs[0] for one in runs) for runs in series.values())
+    if start > min(one.xs[-1] for one in every) or start == places[-1]:
+        start = places[0]
+    count = points or max(2, *(len(one.xs) for one in every))
+    return [start + (places[-1] - start) * index / (count - 1) for index in range(count - 1)] + places[
+        -1:
+    ], False
+
+
+def _aligned(runs: list[_Series]) -> bool:
+    longest = max((one.xs for one in runs), key=len)
+    return all(one.xs == longest[: len(one.xs)] for one in runs)
+
+
+def _cells(runs: list[_Series], xs: list[float], ragged: str, bridge: bool) -> array[float]:
+    samples: dict[float, array[float]] = {at: array("d") for at in xs}
+    for one in runs:
+        pairs = ((at, _between(one, at)) for at in xs) if bridge else zip(one.xs, one.values, strict=True)
+        for at, value in pairs:
+            if value == value:
+                samples[at].append(value)
+    cut = min(one.xs[-1] for one in runs) if ragged == "cut" else math.inf
+    cells = array("d")
+    for at, values in samples.items():
+        if values and ragged == "carry":
+            values.extend(one.values[-1] for one in runs if one.xs[-1] < at)
+        cells.extend(summarise(values) if values and at <= cut else _NO_VALUES)
+    return cells
+
+
+def _between(one: _Series, at: float) -> float:
+    after = bisect_left(one.xs, at)
+    if after < len(one.xs) and one.xs[after] == at:
+        return one.values[after]
+    if after in (0, len(one.xs)):
+        return math.nan
+    share = (at - one.xs[after - 1]) / (one.xs[after] - one.xs[after - 1])
+    return one.values[after - 1] + (one.values[after] - one.values[after - 1]) * share
+
+
+def _thinning(arrangement: Arrangement, series: dict[str, list[_Series]], x: str) -> str | None:
+    for name, runs in series.items():
+        ends = [one.xs[-1] for one in runs]
+        if min(ends) < max(ends):
+            where = f"for {settings(arrangement.config, 4)}, " if arrangement.config else ""
+            return (
+                f"{where}n of {name} falls from {len(ends)} after {x} {shown(min(ends))} "
+                f"to {ends.count(max(ends))} at {shown(max(ends))}"
+            )
+    return None

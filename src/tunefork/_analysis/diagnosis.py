@@ -1,0 +1,291 @@
+"""Explains a disappointing run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from tunefork._analysis.arrangements import differing_keys, flat_config
+from tunefork._analysis.diagnosis_edges import edge_findings
+from tunefork._analysis.diagnosis_pbt import pbt_findings
+from tunefork._analysis.failures import by_cause, remedy
+from tunefork._analysis.findings import Finding
+from tunefork._analysis.scores import BARE_METRIC, Rule, Score, rule_for, score_rows, unusable
+from tunefork._analysis.wording import counted, settings, shown
+from tunefork._errors import MetricError, listed
+from tunefork._store.record import RunRecord, TrialRecord
+from tunefork._values import BOOKKEEPING, Row, finite, is_number
+
+_RATE = re.compile(r"(.*/)?(lr([-_/.\d].*)?|(cur_|current_)?(lr|learning_rate))", re.IGNORECASE)
+_LOSS = re.compile(r"(.*[/_.])?loss(_epoch)?", re.IGNORECASE)
+_SHORTEST_JUDGED = 8
+_SHORTEST_PLATEAU = 5
+_LEAST_GAIN = 0.002
+
+
+@dataclass
+class _Survey:
+    """What one pass over the rows found."""
+
+    silent: list[TrialRecord] = field(default_factory=list)
+    reporters: int = 0
+    names: dict[str, bool] = field(default_factory=dict)
+    """Each numeric metric, and whether it was ever finite."""
+    scores: list[Score] = field(default_factory=list)
+    lacking: list[TrialRecord] = field(default_factory=list)
+    diverged: list[TrialRecord] = field(default_factory=list)
+    with_rate: int = 0
+    stuck: dict[TrialRecord, str] = field(default_factory=dict)
+
+
+def diagnose(record: RunRecord, metric: str | None, mode: str | None) -> list[Finding]:
+    metric, mode = metric or record.metric, mode or record.mode
+    rule = rule_for(record, metric, mode) if mode and metric else None
+    if mode and not metric:
+        with suppress(MetricError):
+            rule = rule_for(record, None, mode)
+    metric = rule.metric if rule else metric
+    survey = _survey(record, metric, rule)
+    findings = [
+        *_silence(record, survey),
+        *_objective(record, survey, metric),
+        *_failures(record),
+        *_stuck_rate(survey, rule),
+        *(edge_findings(record, survey.scores, rule) if rule else ()),
+        *pbt_findings(record),
+        *_unfinished(record),
+    ]
+    findings += _remarks(record, explained={finding.kind for finding in findings})
+    findings += _damage(record)
+    return sorted(findings, key=lambda finding: finding.severity != "fault")
+
+
+def _survey(record: RunRecord, metric: str | None, rule: Rule | None) -> _Survey:
+    survey = _Survey()
+    for trial in record.trials:
+        rows = trial.rows()
+        if not rows:
+            survey.silent.append(trial)
+            continue
+        survey.reporters += 1
+        names: dict[str, bool] = {}
+        for row in rows:
+            for key, value in row.items():
+                if not names.get(key) and (is_number(value) or (key == metric and isinstance(value, bool))):
+                    names[key] = finite(value) is not None
+        survey.names.update({key: usable or survey.names.get(key, False) for key, usable in names.items()})
+        watched = rule or _likely_loss(names)
+        if rule and (found := score_rows(rows, rule)):
+            survey.scores.append(Score(trial, *found))
+        if name := metric or (watched and watched.metric):
+            last = next((row[name] for row in reversed(rows) if row.get(name) is not None), None)
+            if is_number(last) and finite(last) is None:
+                survey.diverged.append(trial)
+            elif last is None and trial.status == "TERMINATED" and not trial.stopped_early:
+                survey.lacking.append(trial)
+        rates = [key for key in names if _RATE.fullmatch(key) and key != metric]
+        if watched and rates and len(rows) >= _SHORTEST_JUDGED:
+            survey.with_rate += 1
+            if evidence := _plateau(rows, rates, watched):
+                survey.stuck[trial] = evidence
+    return survey
+
+
+def _likely_loss(names: dict[str, bool]) -> Rule | None:
+    losses = sorted(filter(_LOSS.fullmatch, names), key=lambda name: "val" not in name.lower())
+    return Rule(losses[0], "min") if losses else None
+
+
+def _plateau(rows: list[Row], rates: list[str], rule: Rule) -> str | None:
+    logged = {rate: {value for row in rows if (value := finite(row.get(rate))) is not None} for rate in rates}
+    steady = [rate for rate in rates if len(logged[rate]) == 1]
+    costs = [rule.cost(value) for row in rows if (value := finite(row.get(rule.metric))) is not None]
+    if not steady or any(len(values) > 1 for values in logged.values()) or len(costs) < _SHORTEST_JUDGED:
+        return None
+    tail = max(_SHORTEST_PLATEAU, len(costs) // 3)
+    before, best = min(costs[:-tail]), min(costs)
+    perfect = best == (0 if rule.mode == "min" else -1)
+    # A large offset would hide real progress, so the gain must also be small beside the whole descent.
+    gain = before - best
+    if perfect or gain > _LEAST_GAIN * abs(before) or (gain > 0.1 * (costs[0] - best) and gain > 1e-4):
+        return None
+    return (
+        f"{steady[0]} stayed at {shown(logged[steady[0]].pop())} while {rule.metric} got no better than "
+        f"{shown(rule.cost(best))} over the last {tail} of {len(costs)} values"
+    )
+
+
+def _silence(record: RunRecord, survey: _Survey) -> Iterator[Finding]:
+    ended = [trial for trial in survey.silent if trial.status in ("TERMINATED", "UNKNOWN")]
+    if ended:
+        yield Finding(
+            "never-reported",
+            "hint" if survey.reporters else "fault",
+            f"{len(ended):,} of {counted(len(record.trials), 'trial')} never reported a result, and left no "
+            "error.",
+            "The trainable returned, or was stopped, before it called tune.report."
+            + (
+                f"{_in_common(record, ended)} That is sound if it skips bad configs."
+                if survey.reporters
+                else " If it trains in several processes (Lightning's ddp or ddp_spawn, torch.multiprocessing), "
+                "suspect that first: under Ray Tune, reports from a child process are lost in silence. "
+                "Otherwise the callback is not passed to the Trainer, or its hook never runs, as "
+                "on='validation_end' doesn't without a validation loop."
+            ),
+            "Call tune.report(metrics) in the trainable, or return the metrics from it."
+            + (
+                " For multi-process training, run the script on tunefork, whose Lightning callbacks report "
+                "from rank 0; or train with devices=1."
+                if record.source == "ray" and not survey.reporters
+                else " With Lightning, add TuneReportCallback to the Trainer's callbacks."
+            ),
+            _ids(ended),
+        )
+
+
+def _objective(record: RunRecord, survey: _Survey, metric: str | None) -> Iterator[Finding]:
+    if not survey.reporters:
+        return
+    own = {name: usable for name, usable in survey.names.items() if name not in BOOKKEEPING}
+    if metric is None:
+        guess = _likely_loss(own)
+        metric = guess.metric if guess else BARE_METRIC if BARE_METRIC in own else None
+        if not any(own.values()):
+            metric = metric or next(iter(own), "loss")
+    if metric is None:
+        return
+    if not survey.names.get(metric):
+        is_nan = metric in survey.names
+        early = record.running and not any(trial.status == "TERMINATED" for trial in record.trials)
+        yield Finding(
+            "objective-nan" if is_nan else "objective-missing",
+            "hint" if early else "fault",
+            f"No trial can be ranked{' yet' if early else ''}: {metric!r} is "
+            + ("never finite." if is_nan else "never reported as a number."),
+            str(unusable(record, metric)),
+            "Run one config by hand with a small learning rate, and find where NaN first appears."
+            if is_nan
+            else "Make the name in TuneConfig(metric=...) and the reported name the same. To rank this run by "
+            "what it did report, pass --metric to `tunefork best`.",
+        )
+        return
+    if survey.diverged:
+        yield Finding(
+            "diverged",
+            "fault" if len(survey.diverged) * 2 > survey.reporters else "hint",
+            f"{counted(len(survey.diverged), 'trial')} of {survey.reporters:,} ended with {metric!r} NaN or "
+            "infinite.",
+            f"Training probably diverged.{_in_common(record, survey.diverged)} Such a trial is ranked by its "
+            "last finite value, if it has one.",
+            "Lower the top of the learning rate's range, or clip gradients.",
+            _ids(survey.diverged),
+        )
+    if survey.lacking:
+        yield Finding(
+            "objective-partial",
+            "hint",
+            f"{counted(len(survey.lacking), 'trial')} finished without a value of {metric!r}, and can't be "
+            "ranked.",
+            f"They ended before it was first reported.{_in_common(record, survey.lacking)}",
+            f"Report {metric!r} earlier, or once more at the end.",
+            _ids(survey.lacking),
+        )
+
+
+def _failures(record: RunRecord) -> Iterator[Finding]:
+    for line, trials in by_cause(record.trials):
+        kept = trials[0].folder / "error.txt" if trials[0].folder else None
+        where = f" The traceback is in {kept}" if kept and kept.exists() else ""
+        cause, fix = remedy(trials[0].error or "")
+        yield Finding(
+            "failed",
+            "fault",
+            f"{counted(len(trials), 'trial')} of {len(record.trials):,} failed"
+            + (f": {shown(line, 200)}" if line else "."),
+            cause + _in_common(record, trials),
+            fix + where,
+            _ids(trials),
+        )
+
+
+def _stuck_rate(survey: _Survey, rule: Rule | None) -> Iterator[Finding]:
+    best = (
+        min(survey.scores, key=lambda score: rule.cost(score.value)).trial if rule and survey.scores else None
+    )
+    # A few poor configs that go nowhere are what a search expects to meet.
+    if survey.stuck and (best in survey.stuck or len(survey.stuck) * 2 >= survey.with_rate):
+        example = best if best is not None and best in survey.stuck else next(iter(survey.stuck))
+        yield Finding(
+            "stuck-learning-rate",
+            "fault",
+            f"The learning rate never moved in {counted(len(survey.stuck), 'trial')} that sat on a plateau. "
+            f"In {example.trial_id}, {survey.stuck[example]}.",
+            "There is no learning-rate scheduler, or it never fires: it monitors a name that is not logged "
+            "(with strict=False), is never stepped, or has a patience longer than the plateau.",
+            "Add ReduceLROnPlateau, or check its monitor and patience. `tunefork check` finds wrong names in "
+            "the source, and tunefork.lightning.MonitorGuard finds them in a run.",
+            _ids(list(survey.stuck)),
+        )
+
+
+def _unfinished(record: RunRecord) -> Iterator[Finding]:
+    cut = [trial for trial in record.trials if trial.status == "INTERRUPTED"]
+    if cut and not record.running:
+        yield Finding(
+            "interrupted",
+            "hint",
+            f"{counted(len(cut), 'trial')} didn't get to finish.",
+            "The search was stopped or killed while they ran.",
+            f"Go on with Tuner.restore({str(record.path)!r}, trainable).fit().",
+            _ids(cut),
+        )
+
+
+def _remarks(record: RunRecord, explained: set[str]) -> Iterator[Finding]:
+    covered = {"exploit-skipped", "checkpoint-ignored"}
+    if explained & {"objective-missing", "objective-nan", "never-reported"}:
+        covered.add("metric")
+    for kind in dict.fromkeys(remark.kind for remark in record.remarks if remark.kind not in covered):
+        remarks = [remark for remark in record.remarks if remark.kind == kind]
+        texts = list(dict.fromkeys(remark.text for remark in remarks))
+        yield Finding(
+            f"warned-{kind}",
+            "hint",
+            f"The tuner gave {counted(len(remarks), 'warning')} during the run.",
+            " ".join(texts[:3]) + (f" And {len(texts) - 3:,} more." if len(texts) > 3 else ""),
+            "Act on the warning before the next run, unless this is what you intended.",
+            tuple(dict.fromkeys(remark.trial_id for remark in remarks if remark.trial_id)),
+        )
+
+
+def _damage(record: RunRecord) -> Iterator[Finding]:
+    if problems := list(dict.fromkeys(record.problems)):
+        yield Finding(
+            "damaged",
+            "fault",
+            f"Files are damaged in {counted(len(problems), 'place')}. The rest was read.",
+            listed(problems, 5).replace("., ", ". "),
+            "Copy those files again from where the run was made, or repair the lines named.",
+        )
+
+
+def _in_common(record: RunRecord, trials: Sequence[TrialRecord]) -> str:
+    """The settings that these trials share and no other has, as a sentence with its leading space."""
+    if not 2 <= len(trials) < len(record.trials):
+        return ""
+    chosen = set(trials)
+    inside = [flat_config(trial) for trial in trials]
+    outside = [flat_config(trial) for trial in record.trials if trial not in chosen]
+    varied = differing_keys(inside)
+    own = {
+        key: value
+        for key, value in inside[0].items()
+        if key not in varied and all(config.get(key) != value for config in outside)
+    }
+    return f" These trials, and no others, have {settings(own, 4)}." if own else ""
+
+
+def _ids(trials: Sequence[TrialRecord]) -> tuple[str, ...]:
+    return tuple(trial.trial_id for trial in trials)

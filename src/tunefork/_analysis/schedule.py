@@ -1,0 +1,168 @@
+"""`Schedule`: the configs that trained a set of weights, step by step."""
+
+from __future__ import annotations
+
+import copy
+import io
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tunefork._analysis.arrangements import differing_keys
+from tunefork._analysis.wording import csv_cell, settings, shown, strict_json, table, wrapped
+from tunefork._errors import FolderError, OptionError
+from tunefork._store.record import Stretch
+from tunefork._values import Config, flatten, to_plain
+
+_MOST_COLUMNS = 4
+
+
+@dataclass(frozen=True, repr=False)
+class Schedule:
+    """What trained one set of weights. Steps are 1-based and inclusive, and count what is in the weights."""
+
+    trial_id: str | None
+    exact: bool
+    """True where it was recorded, False where it was inferred from Ray's logs."""
+    segments: tuple[Stretch, ...]
+    """Each has a `first_step`, `last_step`, `trial_id` and `config`. Empty where the logs leave it open."""
+    checkpoint: str | None = None
+    why: tuple[str, ...] = field(default=(), compare=False)
+    """How the weights came to this trial, and who else descends from them."""
+    notes: tuple[str, ...] = field(default=(), compare=False)
+
+    def config_at(self, step: int) -> Config:
+        """The config for training step `step`, counted from 1. Past the end, the last config goes on."""
+        if step < 1:
+            raise OptionError(f"Steps count from 1, so there is no step {step}. Pass epoch + 1.")
+        if not self.segments:
+            raise FolderError(f"The schedule of trial {self.trial_id} is not known. {' '.join(self.notes)}")
+        begun = [segment for segment in self.segments if segment.first_step <= step]
+        if not begun:
+            raise OptionError(
+                f"The schedule starts at step {self.segments[0].first_step}, after step {step}."
+            )
+        return copy.deepcopy(begun[-1].config)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "trial_id": self.trial_id,
+            "exact": self.exact,
+            "segments": [
+                {
+                    "first_step": segment.first_step,
+                    "last_step": segment.last_step,
+                    "trial_id": segment.trial_id,
+                    "config": to_plain(segment.config),
+                }
+                for segment in self.segments
+            ],
+            "checkpoint": self.checkpoint,
+            "why": list(self.why),
+            "notes": list(self.notes),
+        }
+
+    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The text that `from_json` reads. With `path`, it is also written there."""
+        return _written(strict_json(self.to_dict()) + "\n", path)
+
+    def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
+        """A row for each segment, with a `config/<key>` column for each key. With `path`, also written."""
+        import csv
+
+        configs = self._flat_configs()
+        keys = list(dict.fromkeys(key for config in configs for key in config))
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(
+            map(csv_cell, ["first_step", "last_step", "trial_id", *(f"config/{k}" for k in keys)])
+        )
+        for segment, config in zip(self.segments, configs, strict=True):
+            cells = [segment.first_step, segment.last_step, segment.trial_id, *map(config.get, keys)]
+            writer.writerow(map(csv_cell, cells))
+        return _written(text.getvalue(), path)
+
+    @classmethod
+    def from_json(cls, source: str | os.PathLike[str]) -> Schedule:
+        """Read what `to_json` or `tunefork schedule --json` wrote: a file's path, or the text itself."""
+        is_text = isinstance(source, str) and source.lstrip().startswith("{")
+        try:
+            data = json.loads(str(source) if is_text else Path(source).expanduser().read_bytes())
+            match data:
+                case {"trial_id": str() | None, "exact": bool(exact), "segments": list(segments)}:
+                    why, notes = (tuple(map(str, data.get(key) or ())) for key in ("why", "notes"))
+                    return cls(
+                        data["trial_id"], exact, _segments(segments), data.get("checkpoint"), why, notes
+                    )
+            raise ValueError('it needs "trial_id", "exact" and "segments"')
+        except (OSError, ValueError, TypeError, RecursionError) as error:
+            raise FolderError(
+                f"{'The text' if is_text else source} is not a schedule: {error}. "
+                "Write one with `tunefork schedule DIR --json`."
+            ) from None
+
+    def __repr__(self) -> str:
+        weights = f"the weights in {self.checkpoint}" if self.checkpoint else "the final weights"
+        owner = f" of trial {self.trial_id}" if self.trial_id else ""
+        if self.segments:
+            source = "exact" if self.exact else "inferred from Ray's logs"
+            blocks = [[wrapped(f"Schedule behind {weights}{owner} ({source})")], self._table()]
+        else:
+            blocks = [[wrapped(f"The schedule behind {weights}{owner} can't be told from the logs.")]]
+        blocks.append([wrapped(sentence, "- ") for sentence in self.why])
+        blocks.append([wrapped(note, "Note: ") for note in self.notes])
+        return "\n\n".join("\n".join(block) for block in blocks if block)
+
+    def _flat_configs(self) -> list[Config]:
+        return [flatten(to_plain(segment.config)) for segment in self.segments]
+
+    def _table(self) -> list[str]:
+        configs = self._flat_configs()
+        keys = differing_keys(configs)
+        rows = [["steps", "run by"]] + [[span(s), shown(s.trial_id or "unknown")] for s in self.segments]
+        if len(keys) <= _MOST_COLUMNS:
+            cells = [keys, *([config.get(key, "") for key in keys] for config in configs)]
+            lines = table(
+                [row + [shown(cell, 30) for cell in more] for row, more in zip(rows, cells, strict=True)]
+            )
+        else:
+            heads = table([[*row, "|"] for row in rows])
+            texts = [settings({key: config.get(key) for key in keys}, len(keys)) for config in configs]
+            lines = [
+                wrapped(text, "  " + head[:-1]) for head, text in zip(heads, ["config", *texts], strict=True)
+            ]
+            lines = [line[2:] for line in lines]
+        constant = settings({key: value for key, value in configs[0].items() if key not in keys})
+        return ["  " + line for line in lines] + ([wrapped(constant, "  Throughout: ")] if constant else [])
+
+
+def span(segment: Stretch) -> str:
+    if segment.last_step is None:
+        return f"{segment.first_step} on"
+    last = f"-{segment.last_step}" if segment.last_step != segment.first_step else ""
+    return f"{segment.first_step}{last}"
+
+
+def _segments(items: list[Any]) -> tuple[Stretch, ...]:
+    segments: list[Stretch] = []
+    for number, item in enumerate(items, 1):
+        match item:
+            case {"first_step": int(first), "last_step": int() | None as last, "config": dict(config)}:
+                if first < 1 or (last is not None and last < first):
+                    raise ValueError(f"segment {number} runs from step {first} to {last}")
+                if segments and segments[-1].last_step != first - 1:
+                    raise ValueError(f"segment {number} doesn't start right after segment {number - 1} ends")
+                segments.append(Stretch(first, last, item.get("trial_id"), config))
+            case _:
+                raise ValueError(
+                    f'segment {number} needs a whole "first_step" and "last_step", and a "config"'
+                )
+    return tuple(segments)
+
+
+def _written(text: str, path: str | os.PathLike[str] | None) -> str:
+    if path is not None:
+        Path(path).expanduser().write_text(text, encoding="utf-8")
+    return text

@@ -1,0 +1,83 @@
+"""What the commands that read a run share: their options, and where their words go."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from tunefork._analysis.experiment import Experiment, load
+from tunefork._analysis.wording import printable, wrapped
+from tunefork._errors import OptionError
+
+_PROBLEMS_SHOWN = 20
+_RESULT_FILES = frozenset({"progress.csv", "result.json", "params.json", "journal.jsonl"})
+
+folder_argument = click.argument("folder", metavar="DIR")
+metric_option = click.option("--metric", metavar="NAME", help="The objective. Default: the run's own.")
+mode_option = click.option(
+    "--mode", type=click.Choice(["min", "max"]), help="Whether low or high is good. Default: the run's own."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print strict JSON, with null for NaN.")
+by_option = click.option(
+    "--by", multiple=True, metavar="KEY,…", help="The config keys that make an arrangement."
+)
+ignore_option = click.option(
+    "--ignore",
+    multiple=True,
+    metavar="KEY,…",
+    help="Config keys to leave out of arrangements, besides seeds.",
+)
+
+
+@contextmanager
+def opened(folder: str) -> Iterator[Experiment]:
+    """The run. Damage is told on the way out, also after an error, which the damage may explain."""
+    experiment = load(folder)
+    try:
+        yield experiment
+    finally:
+        tell_problems(experiment.problems)
+
+
+def tell_problems(problems: Sequence[str]) -> None:
+    for problem in problems[:_PROBLEMS_SHOWN]:
+        click.echo(f"Warning: {printable(problem)}", err=True)
+    if len(problems) > _PROBLEMS_SHOWN:
+        click.echo(f"Warning: and {len(problems) - _PROBLEMS_SHOWN:,} more like these.", err=True)
+
+
+def tell(label: str, text: str) -> None:
+    on_terminal = click.get_text_stream("stderr").isatty()
+    click.echo(wrapped(text, f"{label}: ", "  ") if on_terminal else f"{label}: {printable(text)}", err=True)
+
+
+def keys(options: Sequence[str]) -> list[str]:
+    return [key.strip() for option in options for key in option.split(",") if key.strip()]
+
+
+def write_file(path: Path, parts: Iterable[str], source: Path) -> None:
+    """Write a file whole or not at all, and never over the results that it was made from."""
+    target = path.expanduser().resolve()
+    source = source.resolve()
+    if target.is_file() and (target == source or (target.name in _RESULT_FILES and source in target.parents)):
+        raise OptionError(f"{path} holds results of the run that is being read. Choose another file.")
+    if path.exists() and not path.is_file():
+        # A pipe or a device, such as /dev/stdout, must be written to and not replaced.
+        with path.open("w", encoding="utf-8", newline="") as file:
+            file.writelines(parts)
+        return
+    partial = target.with_name(f".{os.getpid()}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("w", encoding="utf-8", newline="") as file:
+                file.writelines(parts)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise OptionError(f"{path} can't be written: {error.strerror}. Choose another place.") from None

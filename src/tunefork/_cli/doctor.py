@@ -1,0 +1,41 @@
+"""`tunefork doctor`."""
+
+from __future__ import annotations
+
+import click
+
+from tunefork._analysis.experiment import load
+from tunefork._analysis.wording import counted, strict_json
+from tunefork._cli import _reading
+
+
+@click.command("doctor")
+@_reading.folder_argument
+@_reading.metric_option
+@_reading.mode_option
+@_reading.json_option
+def command(folder: str, metric: str | None, mode: str | None, as_json: bool) -> None:
+    """Explain a disappointing run, with causes and fixes.
+
+    Exits with 1 where it finds a fault, and with 0 where it has only hints or nothing.
+    """
+    experiment = load(folder)
+    if mode and not (metric or experiment.metric):
+        experiment.best(
+            metric, mode
+        )  # Names the metrics to choose from, unless the trials return a bare number.
+    findings = experiment.diagnose(metric, mode)
+    if as_json:
+        click.echo(strict_json({"findings": [finding.to_dict() for finding in findings]}))
+    else:
+        click.echo(
+            "\n\n".join(map(str, findings))
+            or f"No fault found in {counted(len(experiment.trials), 'trial')}."
+        )
+    known = (metric or experiment.metric) and (mode or experiment.mode)
+    if not known and not any(finding.kind == "never-reported" for finding in findings):
+        _reading.tell(
+            "Note", "The run doesn't record its objective. Give --metric and --mode for every check."
+        )
+    if any(finding.severity == "fault" for finding in findings):
+        click.get_current_context().exit(1)

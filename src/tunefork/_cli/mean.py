@@ -1,0 +1,83 @@
+"""`tunefork mean`."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+
+import click
+
+from tunefork._analysis.curve_files import split_texts, table_text
+from tunefork._analysis.curves import RAGGED, mean_curves
+from tunefork._analysis.scores import STEP
+from tunefork._analysis.wording import counted
+from tunefork._cli import _reading
+
+
+@click.command("mean")
+@_reading.folder_argument
+@click.option("--metric", "metrics", multiple=True, metavar="NAME", help="May be repeated. Default: all.")
+@_reading.by_option
+@_reading.ignore_option
+@click.option(
+    "--x", default=STEP, metavar="NAME", help="Another x-axis, such as timesteps_total or time_total_s."
+)
+@click.option("--points", type=int, metavar="N", help="Interpolate at N evenly spaced places.")
+@click.option(
+    "--ragged",
+    type=click.Choice(RAGGED),
+    default="keep",
+    help="Where some trials end early: keep the survivors' mean (the default), cut the curve, or carry "
+    "their last values forward.",
+)
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Write the table to this file.")
+@click.option(
+    "--split",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="FOLDER",
+    help="Also write one file for each arrangement, with all of progress.csv's numeric columns as means.",
+)
+def command(
+    folder: str,
+    metrics: tuple[str, ...],
+    by: tuple[str, ...],
+    ignore: tuple[str, ...],
+    x: str,
+    points: int | None,
+    ragged: str,
+    out: Path | None,
+    split: Path | None,
+) -> None:
+    """Average the curves of repeated configs, as CSV.
+
+    For each arrangement (a config without its seeds) and step: the mean, standard deviation, n and 95%
+    t-interval of each metric.
+    """
+    with _reading.opened(folder) as experiment:
+        average = partial(
+            mean_curves,
+            experiment.record,
+            by=_reading.keys(by),
+            ignore=_reading.keys(ignore),
+            x=x,
+            points=points,
+            ragged=ragged,
+        )
+        curves = average(metrics)
+        if split:
+            files = 0
+            for name, text in split_texts(average(bookkeeping=True)):
+                _reading.write_file(split / name, [text], experiment.path)
+                files += 1
+            click.echo(f"Wrote {counted(files, 'file')} to {split}", err=True)
+        if out:
+            _reading.write_file(out, table_text(curves), experiment.path)
+            click.echo(f"Wrote {out}", err=True)
+        else:
+            for part in table_text(curves):
+                click.echo(part, nl=False)
+        for note in curves.notes:
+            _reading.tell("Note", note)
+        if curves.survivors:
+            offer = "Pass --ragged cut to stop there, or --ragged carry to carry last values forward."
+            _reading.tell("Warning", f"{curves.survivors} {offer}")

@@ -1,0 +1,133 @@
+import math
+import random
+from math import nan
+
+import pytest
+from analysis.memory_run import experiment, trial
+
+from tunefork._store.record import Exploit, Lineage, Remark, Stretch
+
+LOG_RANGE = {"lr": {"kind": "float", "lower": 1e-5, "upper": 1e-1, "log": True, "q": None}}
+
+
+def found(run):
+    return {finding.kind: finding.severity for finding in run.diagnose()}
+
+
+def search(loss, seed, size=30):
+    rng = random.Random(seed)
+    exponents = [rng.uniform(-5, -1) for _ in range(size)]
+    return experiment(
+        *(trial([loss(e) + rng.gauss(0, 0.05)], {"lr": 10**e}) for e in exponents), space=LOG_RANGE
+    )
+
+
+def training(losses, rates, name="lr"):
+    return trial([{"loss": loss, name: rate} for loss, rate in zip(losses, rates, strict=True)])
+
+
+FALLING = [2 * 0.8**step for step in range(15)]
+FLAT = [2, 1, 0.7] + [0.6 + 0.001 * (step % 2) for step in range(12)]
+
+
+def test_never_reported_is_a_fault_only_when_no_trial_did():
+    (finding,) = experiment(trial([]), trial([]), source="ray").diagnose()
+    assert (finding.kind, finding.severity, finding.trial_ids) == ("never-reported", "fault", ("t0", "t1"))
+    assert "ddp_spawn" in finding.cause
+    assert found(experiment(trial([]), trial([1]))) == {"never-reported": "hint"}
+    assert found(experiment(trial([], status="RUNNING"), trial([], status="PENDING"), running=True)) == {}
+
+
+def test_missing_and_nan_objectives():
+    (finding,) = experiment(trial([{"val/loss": 1}]), metric="val_loss").diagnose()
+    assert (finding.kind, finding.severity) == ("objective-missing", "fault")
+    assert "Did you mean 'val/loss'" in finding.cause
+    assert found(experiment(trial([nan]), trial([nan]))) == {"objective-nan": "fault"}
+    assert found(experiment(trial([nan]), metric=None, mode=None)) == {"objective-nan": "fault"}
+    assert found(experiment(trial([1, nan]), trial([1]), trial([2]))) == {"diverged": "hint"}
+    assert found(experiment(trial([{"a": 1}], status="RUNNING"), running=True)) == {
+        "objective-missing": "hint"
+    }
+
+
+def test_failures_are_grouped_by_cause_with_what_their_configs_share():
+    def failed(message, batch):
+        error = (
+            f'Traceback (most recent call last):\n  File "/u/train.py", line 9, in fit\n    go()\n{message}\n'
+        )
+        return trial([], {"batch": batch}, status="ERROR", error=error)
+
+    memory, shape = experiment(
+        failed("ValueError: bad shape\nsecond line", 1),
+        failed("RuntimeError: CUDA out of memory. Tried to allocate 20.00 MiB", 512),
+        failed("RuntimeError: CUDA out of memory. Tried to allocate 1.5 GiB", 512),
+        trial([1], {"batch": 8}),
+    ).diagnose()
+    assert memory.trial_ids == ("t1", "t2")
+    assert "batch=512" in memory.cause
+    assert shape.message.endswith("ValueError: bad shape")
+    assert "fit (/u/train.py, line 9)" in shape.cause
+
+
+@pytest.mark.parametrize("name", ["lr", "lr-Adam", "lr-SGD/pg1", "lr_0", "learning_rate", "info/cur_lr"])
+def test_a_rate_that_never_moved_on_a_plateau(name):
+    assert found(experiment(training(FLAT, [0.1] * 15, name))) == {"stuck-learning-rate": "fault"}
+
+
+def test_sound_training_raises_no_alarm_about_its_rate():
+    steady = [0.1] * 15
+    assert found(experiment(training(FALLING, steady))) == {}
+    assert found(experiment(training([1000 + loss for loss in range(15, 0, -1)], steady))) == {}
+    assert found(experiment(training(FLAT, [0.1] * 8 + [0.01] * 7))) == {}
+    assert found(experiment(training(FLAT[:6], steady[:6]))) == {}
+    assert found(experiment(training(FLAT, steady, "lrelu_slope"))) == {}
+    assert (
+        found(experiment(training(FLAT, steady), training(FALLING, steady), training(FALLING, steady))) == {}
+    )
+
+
+@pytest.mark.parametrize(("sign", "edge"), [(1, "lower edge"), (-1, "upper edge")])
+def test_a_best_value_at_the_edge_of_its_range(sign, edge):
+    findings = [search(lambda e: sign * e, seed).diagnose() for seed in range(20)]
+    assert sum(len(one) == 1 and edge in one[0].message for one in findings) >= 18
+
+
+def test_an_inner_optimum_or_a_parameter_without_effect_is_not_an_edge():
+    assert not any(search(lambda e: (e + 2.2) ** 2, seed).diagnose() for seed in range(50))
+    assert not any(search(lambda e: 0, seed).diagnose() for seed in range(50))
+
+
+def test_the_end_of_a_grid_is_a_hint():
+    def grid(key, values, loss):
+        return found(experiment(*(trial([loss(value)], {key: value}) for value in values)))
+
+    assert grid("width", (16, 32, 64), lambda w: -math.log(w)) == {"edge-of-range": "hint"}
+    assert grid("width", (16, 32, 64), lambda w: abs(w - 32)) == {}
+    assert grid("dropout", (0, 0.1, 0.2), lambda p: p) == {}
+
+
+def population(*ancestors, trunk=8, **fields):
+    lineages = {
+        f"t{n}": Lineage((Stretch(1, trunk, ancestor, {}), Stretch(trunk + 1, 10, f"t{n}", {"n": n})), True)
+        for n, ancestor in enumerate(ancestors)
+    }
+    copies = [Exploit("t1", 2, "t0", 2, {}, {})] * 2
+    return experiment(*(trial([1] * 10) for _ in ancestors), lineages=lineages, copies=copies, **fields)
+
+
+def test_a_population_that_collapsed():
+    assert found(population("t0", "t0", "t0", "t0")) == {"population-collapsed": "fault"}
+    assert found(population("t0", "t0", "t0", "t0", trunk=2)) == {"population-collapsed": "hint"}
+    assert found(population("t0", "t0", "t2", "t2")) == {}
+
+
+def test_the_tuners_remarks_and_damaged_files_are_findings():
+    skipped = Remark("exploit-skipped", "t0 had no checkpoint.", "t1")
+    assert found(population("t0", "t1", remarks=[skipped])) == {"exploit-skipped": "hint"}
+    assert found(experiment(trial([1]), remarks=[skipped])) == {"exploit-skipped": "fault"}
+    remarks = [Remark("checkpoint-ignored", "Step 1 again.", "t0"), Remark("trial", "Slow.")]
+    assert found(experiment(trial([1]), remarks=remarks, problems=["result.json:3: bad"])) == {
+        "checkpoint-ignored": "fault",
+        "damaged": "fault",
+        "warned-trial": "hint",
+    }

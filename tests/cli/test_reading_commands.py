@@ -1,0 +1,130 @@
+import json
+import os
+
+import pytest
+
+RULE = ("--metric", "loss", "--mode", "min")
+
+
+def strict(text):
+    return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+
+
+def test_status_prints_strict_json_and_a_table(command, ray_folder):
+    trials = strict(command("status", ray_folder, "--json").stdout)["trials"]
+    assert trials[1] == {
+        "trial_id": "abcde_00001",
+        "status": "TERMINATED",
+        "rows": 2,
+        "config": {"lr": 0.1, "seed": 1, "clip": None},
+    }
+    assert "abcde_00001 TERMINATED 2 0.1 1" in " ".join(command("status", ray_folder).stdout.split())
+
+
+def test_watch_ends_with_a_finished_ray_run(command, ray_folder):
+    os.utime(ray_folder, (0, 0))
+    (line,) = command("status", ray_folder, "--watch", "--json").stdout.splitlines()
+    assert len(strict(line)["trials"]) == 4
+
+
+def test_best_and_rank(command, ray_folder):
+    best = strict(command("best", ray_folder, *RULE, "--json").stdout)
+    assert (best["trial_id"], best["value"], best["checkpoint"]) == ("abcde_00000", 1, None)
+    plain = command("best", ray_folder, *RULE)
+    assert "lowest loss (last finite value)" in plain.stdout
+    assert "--rank" in plain.stderr
+    ranking = strict(command("best", ray_folder, *RULE, "--rank", "--json").stdout)
+    assert [(place["config"], place["mean"]) for place in ranking["arrangements"]] == [
+        ({"lr": 0.1}, 2.5),
+        ({"lr": 0.5}, 6),
+    ]
+    assert ranking["clear"] is False
+
+
+def test_mean_prints_only_csv_and_warns_on_standard_error(command, ray_folder):
+    done = command("mean", ray_folder)
+    lines = done.stdout.splitlines()
+    assert lines[0] == "config/lr,training_iteration,loss_mean,loss_std,loss_n,loss_ci_low,loss_ci_high"
+    assert (len(lines), lines[3]) == (7, "0.1,3,1.0,,1,,")
+    assert "survivors" in done.stderr
+    assert "as seeds: seed" in done.stderr
+    assert "survivors" not in command("mean", ray_folder, "--ragged", "cut").stderr
+
+
+def test_mean_writes_a_table_and_a_file_for_each_arrangement(command, ray_folder, tmp_path):
+    done = command("mean", ray_folder, "--out", tmp_path / "new" / "m.csv", "--split", tmp_path / "split")
+    assert done.stdout == ""
+    assert (tmp_path / "new" / "m.csv").read_text() == command("mean", ray_folder).stdout
+    assert sorted(os.listdir(tmp_path / "split")) == ["lr=0.1.csv", "lr=0.5.csv"]
+    lines = (tmp_path / "split" / "lr=0.5.csv").read_text().splitlines()
+    assert lines[:2] == ["loss,training_iteration,time_total_s", "8.0,1,1.125"]
+
+
+def test_mean_does_not_write_over_the_results_it_reads(command, ray_folder):
+    target = next(ray_folder.glob("*/progress.csv"))
+    before = target.read_bytes()
+    assert "holds results" in command("mean", ray_folder, "--out", target, code=2).stderr
+    assert target.read_bytes() == before
+
+
+def test_mean_imports_no_heavy_library(run_script, ray_folder):
+    source = """
+        import sys
+        from tunefork._cli import main
+        main(["mean", sys.argv[1], "--metric", "loss"], standalone_mode=False)
+        print(sorted({"pandas", "numpy", "rich", "scipy", "ray"} & set(sys.modules)))
+    """
+    assert run_script(source, ray_folder).stdout.splitlines()[-1] == "[]"
+
+
+@pytest.mark.parametrize("args", [("mean",), ("status",), ("best", *RULE), ("schedule", *RULE)])
+def test_damage_is_named_on_standard_error_and_the_rest_is_read(command, ray_folder, args):
+    damaged = next(ray_folder.glob("*00002*/result.json"))
+    lines = damaged.read_text().splitlines(keepends=True)
+    damaged.write_text("".join([lines[0], "{not json\n", lines[2]]))
+    done = command(args[0], ray_folder, *args[1:])
+    assert str(damaged) in done.stderr
+    assert done.stdout
+
+
+def test_doctor_exits_with_one_only_for_a_fault(command, ray_folder):
+    assert "No fault found in 4 trials" in command("doctor", ray_folder, *RULE).stdout
+    done = command("doctor", ray_folder, "--metric", "los", "--json", code=1)
+    (finding,) = strict(done.stdout)["findings"]
+    assert "Did you mean 'loss'" in finding["cause"]
+    assert finding["fix"]
+
+
+def test_a_schedule_is_written_and_read_back(command, ray_folder, tmp_path):
+    command("schedule", ray_folder, "--trial", "00001", "--out", tmp_path / "s.json")
+    (segment,) = strict(command("schedule", tmp_path / "s.json", "--json").stdout)["segments"]
+    assert (segment["first_step"], segment["last_step"], segment["trial_id"]) == (1, 2, "abcde_00001")
+    assert (
+        command("schedule", ray_folder, *RULE, "--csv").stdout.splitlines()[1].startswith("1,3,abcde_00000,")
+    )
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (("best",), "Its trials reported: loss"),
+        (("best", "--metric", "Loss", "--mode", "min"), "Did you mean 'loss'"),
+        (("best", *RULE, "--by", "lr"), "Add --rank"),
+        (("mean", "--metric", "acc"), "reported only: loss"),
+        (("mean", "--by", "rate"), "The configs have: lr, seed, clip"),
+        (("mean", "--points", "1"), "from 2"),
+        (("doctor", "--mode", "min"), "give a metric"),
+        (("schedule", "--trial", "nobody"), "abcde_00003"),
+        (("schedule", "--trial", "00001", *RULE), "not both"),
+        (("schedule", "--json", "--csv"), "not both"),
+    ],
+)
+def test_bad_input_exits_with_two_and_says_what_is_there(command, ray_folder, args, message):
+    done = command(args[0], ray_folder, *args[1:], code=2)
+    assert done.stdout == ""
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize("name", ["status", "best", "mean", "doctor", "schedule"])
+def test_a_wrong_path_lists_what_is_there(command, ray_folder, name):
+    assert "holds: run" in command(name, ray_folder.with_name("runs"), code=2).stderr
