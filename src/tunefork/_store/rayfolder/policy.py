@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tunefork._errors import FolderError
+from tunefork._errors import FolderError, listed
 from tunefork._store.rayfolder.attempts import same_config
 from tunefork._store.rayfolder.lines import Problems, blocks, decode_text
 from tunefork._store.rayfolder.result_json import parse_json
 from tunefork._store.record import Lineage, Stretch
-from tunefork._values import Config
+from tunefork._values import Config, flatten
 
 _FORM = "[recipient tag, donor tag, recipient step, donor step, donor config, new config]"
 
@@ -122,3 +123,37 @@ def extend(stretches: list[Stretch], new: Stretch) -> None:
         stretches[-1] = replace(stretches[-1], last_step=new.last_step)
     else:
         stretches.append(new)
+
+
+def policy_faults(path: Path, truth: list[Stretch], problems: Problems) -> list[str]:
+    """Sentences on where a trial's policy file departs from what trained its weights."""
+    logged = read_log(path, problems)
+    if not logged:
+        return []
+    stated = stated_lineage(logged, None)
+    faults = [f"In {path.name}: {note}" for note in stated.notes[:-1]]
+    end = truth[-1].last_step or 0
+    edges = sorted({one.first_step for one in (*truth, *stated.stretches) if one.first_step <= end})
+    wrong: list[tuple[int, int]] = []
+    example = ""
+    for first, following in zip(edges, [*edges[1:], end + 1], strict=True):
+        said, real = (flatten(_config_at(stretches, first)) for stretches in (stated.stretches, truth))
+        keys = [key for key in said if key in real and not same_config(said[key], real[key])]
+        if not keys:
+            continue
+        if not wrong:
+            given, used = (listed((f"{key}={one[key]!r}" for key in keys), 4) for one in (said, real))
+            example = f"at step {first} it gives {given}, but the weights were trained with {used}"
+        start = wrong.pop()[0] if wrong and wrong[-1][1] == first - 1 else first
+        wrong.append((start, following - 1))
+    if wrong:
+        spans = listed((f"{first} to {last}" if last > first else str(first) for first, last in wrong), 8)
+        noun = "step" if wrong[0][0] == wrong[-1][1] else "steps"
+        faults.append(f"Ray's {path.name} is wrong for {noun} {spans}: {example}.")
+    elif stated.stretches[-1].first_step > end:
+        faults.append(f"Ray's {path.name} ends with a config that never trained these weights.")
+    return faults
+
+
+def _config_at(stretches: Sequence[Stretch], step: int) -> Config:
+    return next((one.config for one in reversed(stretches) if one.first_step <= step), {})

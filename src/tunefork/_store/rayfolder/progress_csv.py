@@ -54,7 +54,7 @@ class ProgressCsv:
         """The row's values by column. Old Rays put a whole dict in one cell, and it comes back as one."""
         values: Row = {}
         for name, cell in zip(row.layout, row.cells, strict=False):
-            if not name or (columns is not None and name not in columns and not cell.startswith("{")):
+            if not name or not (columns is None or name in columns or _may_hold(name, cell, columns)):
                 continue
             try:
                 values[name] = cell.strip() or None if name in _TEXT else cell_value(cell, self._decimal)
@@ -138,6 +138,13 @@ class ProgressCsv:
             before = _value(self.rows[-1].cells[len(row.layout) - 1])
             return is_number(before) and bool(_value(named[last]) == before + 1)
         return named[last] in ("True", "False") or len(row.cells) > len(row.layout)
+
+
+def _may_hold(name: str, cell: str, columns: Collection[str]) -> bool:
+    """Whether a column is part of a wanted one, or a dict with a wanted one inside."""
+    if name.startswith("config/"):
+        return "config" in columns
+    return cell.startswith("{") and any(column.startswith(name + "/") for column in columns)
 
 
 def _value(cell: str) -> Any:

@@ -5,28 +5,78 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tunefork._errors import FolderError
+from tunefork._errors import FolderError, listed
 from tunefork._store.rayfolder.lines import Problems
+from tunefork._store.rayfolder.settings import read_settings
 from tunefork._store.rayfolder.state import State, read_state
-from tunefork._store.rayfolder.trial import RayTrial
+from tunefork._store.rayfolder.trial import RayTrial, TrialInTable
 from tunefork._store.record import Exploit, Lineage, RunRecord
+from tunefork._values import Row
+
+if TYPE_CHECKING:
+    from tunefork._store.rayfolder.ancestry import Ancestry
 
 TRIAL_FILES = ("result.json", "progress.csv", "params.json")
 _STATE_FILE = re.compile(r"experiment_state(-.*)?\.json")
 
 
 class RayRun(RunRecord):
-    def __init__(self, path: Path, trials: list[RayTrial], state: State, problems: Problems) -> None:
+    def __init__(
+        self, path: Path, folder: Path, trials: list[RayTrial], state: State, problems: Problems
+    ) -> None:
+        """`folder` is the experiment's, even where `path` is one trial in it."""
         super().__init__(path=path, source="ray", trials=trials, problems=problems.messages)
-        self.metric = state.metric
+        self._folder = folder
+        self._by_id = {trial.trial_id: trial for trial in trials}
+        self._problems = problems
+        self._under_pbt = any(trial.under_pbt for trial in trials)
+        self.metric, self.mode = state.metric, state.mode
+        if state.trials:
+            settings = read_settings(folder / "tuner.pkl")
+            if settings.metric and self.metric in (None, settings.metric):
+                self.metric, self.mode = settings.metric, self.mode or settings.mode
+            self.scheduler, self.searcher = settings.scheduler, settings.searcher
+            if all(trial.state and trial.state.status in ("TERMINATED", "ERROR") for trial in trials):
+                self.running = False
+        if self._under_pbt:
+            self.scheduler = self.scheduler or "PopulationBasedTraining"
+            for trial in trials:
+                trial.population = lambda: self._population
+
+    @cached_property
+    def _population(self) -> Ancestry:
+        from tunefork._store.rayfolder.ancestry import Ancestry
+
+        trials = dict(self._by_id)
+        if self.path != self._folder and self._under_pbt:
+            names = os.listdir(self._folder)
+            siblings = [name for name in names if is_trial_folder(self._folder / name)]
+            trials.update(read_experiment(self._folder, names, siblings)._by_id)
+        return Ancestry(list(trials.values()), self._folder, self._problems, under_pbt=True)
 
     def lineage(self, trial_id: str, checkpoint: str | None = None) -> Lineage:
-        raise NotImplementedError
+        from tunefork._store.rayfolder.ancestry import Ancestry
+
+        if trial_id not in self._by_id:
+            raise FolderError(
+                f"{self.path} has no trial {trial_id!r}. Its trials are: {listed(self._by_id)}."
+            )
+        if not self._under_pbt:
+            alone = Ancestry([self._by_id[trial_id]], self._folder, self._problems, under_pbt=False)
+            lineage = alone.lineage(trial_id, checkpoint)
+            # A PBT run that was copied without its logs shows only in restarts from other trials' rows.
+            if lineage.stretches or len(self.trials) == 1 or not self._by_id[trial_id].row_count():
+                return lineage
+        return self._population.lineage(trial_id, checkpoint)
 
     def exploits(self) -> list[Exploit]:
-        return []
+        if not self._under_pbt:
+            return []
+        return [exploit for exploit in self._population.exploits() if exploit.trial_id in self._by_id]
 
 
 def is_trial_folder(folder: str | Path) -> bool:
@@ -61,7 +111,7 @@ def read_experiment(folder: Path, names: list[str], trial_names: list[str]) -> R
         else:
             trials.append(RayTrial(None, problems, state=recorded))
     trials.sort(key=_launch_order)
-    return RayRun(folder, trials, state, problems)
+    return RayRun(folder, folder, trials, state, problems)
 
 
 def read_trial(folder: Path, file: Path | None = None) -> RayRun:
@@ -75,10 +125,16 @@ def read_trial(folder: Path, file: Path | None = None) -> RayRun:
     state = read_state([folder.parent / name for name in names if is_state_file(name)], problems)
     recorded = next((trial for trial in state.trials.values() if trial.folder_name == folder.name), None)
     trial = RayTrial(folder, problems, state=recorded, under_pbt=_under_pbt(names, state), file=file)
-    if file and not trial.row_count():
+    by_id: dict[str, list[Row]] = {}
+    for row in trial.reported_rows() if file else []:
+        by_id.setdefault(str(row.get("trial_id")), []).append(row)
+    if file and not by_id:
         cause = " ".join(problems.messages[:3]) or f"{file} holds no results."
         raise FolderError(f"{cause} Give a progress.csv or result.json of Ray Tune, or its folder.")
-    return RayRun(file or folder, [trial], state if recorded else State(), problems)
+    if file and len(by_id) > 1 and "None" not in by_id and not recorded:
+        several: list[RayTrial] = [TrialInTable(name, rows, problems) for name, rows in by_id.items()]
+        return RayRun(file, file, several, State(), problems)
+    return RayRun(file or folder, folder.parent, [trial], state if recorded else State(), problems)
 
 
 def _under_pbt(names: list[str], state: State) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -40,7 +40,7 @@ class State:
     latest: set[str] = field(default_factory=set)
     """The trials of the newest launch."""
     metric: str | None = None
-    mode: str | None = None
+    mode: Literal["min", "max"] | None = None
 
 
 def read_state(paths: list[Path], problems: Problems) -> State:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
-from tunefork._store.rayfolder.attempts import narrowed, without_redone_steps
+from tunefork._store.rayfolder.attempts import narrowed, redone_rows, repeats_a_step, split_attempts
 from tunefork._store.rayfolder.lines import Problems, blocks, edge_line, read_whole
 from tunefork._store.rayfolder.merge import STEP, merged_rows, nest
 from tunefork._store.rayfolder.result_json import parse_json, read_columns
 from tunefork._store.rayfolder.state import TrialState, without_pickles
 from tunefork._store.record import Status, TrialRecord
 from tunefork._values import BOOKKEEPING, Config, Row, flatten
+
+if TYPE_CHECKING:
+    from tunefork._store.rayfolder.ancestry import Ancestry
 
 _ID_IN_NAME = re.compile(r"(?:^|_)([0-9a-f]{5}_\d{5,})(?:_|$)")
 _SEARCHER_ID_IN_NAME = re.compile(r"_([0-9a-f]{8})_\d+_")
@@ -38,6 +41,8 @@ class RayTrial(TrialRecord):
         self.folder = folder
         self.state = state
         self.under_pbt = under_pbt
+        self.population: Callable[[], Ancestry] | None = None
+        """Under PBT, only the whole run knows which restarts were exploits, and with which configs."""
         self._problems = problems
         self._json = folder / "result.json" if folder else None
         self._csv = folder / "progress.csv" if folder else None
@@ -64,7 +69,7 @@ class RayTrial(TrialRecord):
             row = None
         if isinstance(row, dict):
             return row
-        rows = self.reported_rows(("config",))
+        rows = self.reported_rows(())
         return rows[-1 if last else 0] if rows else {}
 
     @cached_property
@@ -133,11 +138,8 @@ class RayTrial(TrialRecord):
 
     def reported_rows(self, columns: Collection[str] | None = None) -> list[Row]:
         """Every result, redone steps included. Those from the CSV may lack all but `columns`."""
-        wanted = None if columns is None else BOOKKEEPING.union(columns)
+        wanted = None if columns is None else BOOKKEEPING.union(columns, ("config",))
         return merged_rows(self._json, self._csv, self._problems, wanted)
-
-    def _history(self, columns: Collection[str] | None = None) -> list[Row]:
-        return without_redone_steps(self.trial_id, self.reported_rows(columns), under_pbt=self.under_pbt)
 
     def _unbroken_rows(self, columns: Collection[str]) -> list[Row] | None:
         """The quick way, for a trial whose `result.json` has each step once and as many rows as its CSV."""
@@ -150,18 +152,44 @@ class RayTrial(TrialRecord):
     def rows(self, columns: Collection[str] | None = None) -> list[Row]:
         if columns is not None and (rows := self._unbroken_rows(columns)):
             return rows
-        rows = self._history(columns)
+        rows = self.reported_rows(columns)
+        redone = self._redone(rows)
         for row in rows:
             row.pop("config", None)
-        return [flatten(row) for row in rows]
+        return [flatten(row) for index, row in enumerate(rows) if index not in redone]
+
+    def _redone(self, rows: list[Row]) -> set[int]:
+        if not repeats_a_step(rows):
+            return set()
+        exploited = self.population().steps_after_exploits(self.trial_id) if self.population else None
+        return redone_rows(split_attempts(self.trial_id, rows), exploited)
 
     def nested_rows(self) -> list[Row]:
-        rows = self._history()
+        rows = self.reported_rows()
+        redone = self._redone(rows)
         model = next((row for row in reversed(rows) if "config" in row), None)
-        for index, row in enumerate(rows):
-            if not isinstance(row.get("config"), dict):
-                rows[index] = {**nest(row, model), "config": copy.deepcopy(self.config)}
-        return rows
+        lacking = [index for index, row in enumerate(rows) if not isinstance(row.get("config"), dict)]
+        recovered = {}
+        if lacking and self.population:
+            configs = self.population().configs_by_step(self.trial_id)
+            steps = [step for attempt in split_attempts(self.trial_id, rows) for step in attempt.steps]
+            recovered = {step.index: configs[step.key] for step in steps if step.key in configs}
+        for index in lacking:
+            config = recovered.get(index, self.config)
+            rows[index] = {**nest(rows[index], model), "config": copy.deepcopy(config)}
+        return [row for index, row in enumerate(rows) if index not in redone]
 
     def row_count(self) -> int:
         return len(self._unbroken_rows(()) or self.reported_rows(()))
+
+
+class TrialInTable(RayTrial):
+    """One of several trials whose rows share a file, as when their CSVs were joined into one."""
+
+    def __init__(self, trial_id: str, rows: list[Row], problems: Problems) -> None:
+        self._rows = rows
+        super().__init__(None, problems)
+        self.trial_id = trial_id
+
+    def reported_rows(self, columns: Collection[str] | None = None) -> list[Row]:
+        return copy.deepcopy(self._rows)
