@@ -30,6 +30,7 @@ class Ancestry:
         self._lines = resolve_tags(logged, trials, self._attempts, self._keys)
         self._configs: dict[Attempt, Config] = {}
         self._caused_by: dict[Attempt, Line] = {}
+        self._exploited: set[Attempt] = set()
         for trial in trials:
             self._find_configs(trial)
 
@@ -51,6 +52,8 @@ class Ancestry:
             self._spread_configs(trial)
             return
         for attempt, before, count in zip(attempts, [0, *placed], placed, strict=False):
+            if count is None or count != before:
+                self._exploited.add(attempt)
             if count and before is not None and count > before:
                 self._caused_by[attempt] = lines[count - 1]
                 self._weights.donors[attempt] = lines[count - 1].donor
@@ -96,7 +99,8 @@ class Ancestry:
         return {step.key: self._configs[attempt] for attempt in attempts for step in attempt.steps}
 
     def steps_after_exploits(self, trial_id: str) -> set[StepKey]:
-        return {attempt.steps[0].key for attempt in self._attempts[trial_id] if attempt in self._caused_by}
+        """The first step of each attempt that an exploit began, or may have."""
+        return {attempt.steps[0].key for attempt in self._attempts[trial_id] if attempt in self._exploited}
 
     def lineage(self, trial_id: str, checkpoint: str | None) -> Lineage:
         attempts = self._attempts[trial_id]

@@ -109,7 +109,7 @@ def repeats_a_step(rows: list[Row]) -> bool:
 def redone_rows(attempts: list[Attempt], exploited: Collection[StepKey] | None) -> set[int]:
     """The places of rows whose step a retry, a resume or a pause did again. An exploit redoes nothing.
 
-    Under PBT, `exploited` holds each step that is known to have come first after an exploit.
+    Under PBT, `exploited` holds each step that the log shows to come first after an exploit.
     """
     redone = set()
     newest: dict[int, int] = {}

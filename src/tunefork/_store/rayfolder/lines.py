@@ -11,6 +11,7 @@ from typing import BinaryIO
 LONGEST_LINE = 64 * 2**20
 DEEPEST_NESTING = 100
 _BLOCK = 4 * 2**20
+_PIECE = 2**20
 _MOST_PROBLEMS_A_FILE = 10
 
 
@@ -53,6 +54,18 @@ def read_whole(path: Path, problems: Problems) -> bytes:
         return b""
     with opened[0] as file:
         return file.read()
+
+
+def pieces(path: Path, problems: Problems) -> Iterator[bytes]:
+    """A file's content in small pieces, cut anywhere."""
+    opened = _open(path, problems)
+    if opened is None:
+        return
+    file, left = opened
+    with file:
+        while left > 0 and (piece := file.read(min(left, _PIECE))):
+            left -= len(piece)
+            yield piece
 
 
 def blocks(path: Path, problems: Problems) -> Iterator[tuple[int, bytes]]:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
-from tunefork._store.rayfolder.lines import Problems, read_whole
+from tunefork._store.rayfolder.lines import LONGEST_LINE, Problems, pieces, read_whole
 from tunefork._store.rayfolder.result_json import parse_json
+
+_OPENING = re.compile(rb'\{\s*"(?:trial_data|checkpoints)":\s*\[\s*(?P<paired>\[\s*)?"\{')
 
 
 class TrialState(msgspec.Struct):
@@ -24,11 +28,10 @@ class TrialState(msgspec.Struct):
     @property
     def folder_name(self) -> str | None:
         path = self.relative_logdir or self.logdir
-        return PurePosixPath(path.replace("\\", "/")).name if isinstance(path, str) else None
+        return path.replace("\\", "/").rstrip("/").rpartition("/")[2] if isinstance(path, str) else None
 
 
 class _File(msgspec.Struct):
-    # Most of the file is pickles in hex. Raw leaves them in the buffer, uncopied.
     trial_data: list[msgspec.Raw] = []
     checkpoints: list[msgspec.Raw] = []
     runner_data: dict[str, msgspec.Raw] = {}
@@ -47,9 +50,8 @@ def read_state(paths: list[Path], problems: Problems) -> State:
     """What the files say together. Each launch and each resume writes its own, and the newest wins."""
     state = State()
     for path in sorted(paths):
-        data = read_whole(path, problems)
         try:
-            entries, runner = _split(data)
+            entries, runner = _stream(path, problems) or _split(read_whole(path, problems))
         except ValueError as error:
             line = getattr(error.__cause__, "lineno", 1)
             problems.add(path, line, f"was left out, so some statuses may be unknown: {error}.")
@@ -67,6 +69,37 @@ def read_state(paths: list[Path], problems: Problems) -> State:
         if isinstance(metric, str):
             state.metric, state.mode = metric, mode if mode in ("min", "max") else None
     return state
+
+
+def _stream(path: Path, problems: Problems) -> tuple[list[Any], dict[str, Any]] | None:
+    """Read a file of JSON strings a piece at a time: at 20 kB a trial, it would dwarf all else in memory.
+
+    Each string is swapped for its number, and what is left is parsed as usual. None for any other file.
+    """
+    parts = pieces(path, problems)
+    held = next(parts, b"")
+    opening = _OPENING.match(held)
+    if not opening:
+        return None
+    trials: list[TrialState] = []
+    outline = []
+    try:
+        for piece in itertools.chain([b""], parts):
+            held += piece
+            done = 0
+            # No quote inside a string is bare, so these can only be a string's two ends.
+            while (start := held.find(b'"{', done)) >= 0 and (end := held.find(b'}"', start)) >= 0:
+                outline.append(held[done:start] + b"%d" % len(trials))
+                if not opening["paired"] or len(outline) % 2:
+                    trials.append(_trial(msgspec.json.decode(held[start : end + 2])))
+                done = end + 2
+            held = held[done:]
+            if len(held) > LONGEST_LINE:
+                return None
+        entries, runner = _split(b"".join([*outline, held]))
+    except (ValueError, RecursionError):
+        return None
+    return (list(trials), runner) if len(entries) == len(trials) else None
 
 
 def _split(data: bytes) -> tuple[list[Any], dict[str, Any]]:
@@ -88,6 +121,8 @@ def _plain(value: Any) -> Any:
 
 def _trial(entry: Any) -> TrialState:
     """From an object (before Ray 1.1), a JSON string, or a pair of such strings (since 2.7)."""
+    if isinstance(entry, TrialState):
+        return entry
     entry = _plain(entry)
     if isinstance(entry, list) and entry:
         entry = entry[0]
