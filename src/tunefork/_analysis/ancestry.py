@@ -76,7 +76,7 @@ def _own_history(trial: TrialRecord, segments: Sequence[Stretch], exploits: Sequ
         if segment.trial_id == trial.trial_id
     )
     drops = listed(
-        (f"after step {exploit.step} for {exploit.donor_id}'s" for exploit in own), _HANDOVERS_TOLD
+        (f"for {exploit.donor_id}'s after step {exploit.step}" for exploit in own), _HANDOVERS_TOLD
     )
     dropped = f" It dropped its weights {drops}." if own else ""
     return (

@@ -110,7 +110,8 @@ def mean_curves(
     notes = grouping.notes + reader.notes()
     if interpolated:
         notes.append(f"Each trial is interpolated linearly along {x}, and never beyond its own range.")
-    uneven = f"Trials end at different points in {len(thinning):,} of {counted(len(curves), 'arrangement')}"
+    where = f" in {len(thinning):,} of {len(curves):,} arrangements" if len(curves) > 1 else ""
+    uneven = f"Trials end at different points{where}"
     survivors = None
     if thinning and ragged == "keep":
         survivors = f"{uneven}, so later means cover the survivors only: {thinning[0]}."

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tunefork._analysis.arrangements import differing_keys, flat_config
 from tunefork._analysis.diagnosis_edges import edge_findings
 from tunefork._analysis.diagnosis_pbt import pbt_findings
 from tunefork._analysis.failures import by_cause, remedy
-from tunefork._analysis.findings import Finding
+from tunefork._analysis.findings import Finding, Severity
 from tunefork._analysis.scores import BARE_METRIC, Rule, Score, rule_for, score_rows, unusable
 from tunefork._analysis.wording import counted, settings, shown
 from tunefork._errors import MetricError, listed
@@ -41,11 +40,14 @@ class _Survey:
 
 
 def diagnose(record: RunRecord, metric: str | None, mode: str | None) -> list[Finding]:
+    asked_mode = mode is not None
     metric, mode = metric or record.metric, mode or record.mode
-    rule = rule_for(record, metric, mode) if mode and metric else None
-    if mode and not metric:
-        with suppress(MetricError):
-            rule = rule_for(record, None, mode)
+    try:
+        rule = rule_for(record, metric, mode) if mode else None
+    except MetricError:
+        if asked_mode and any(trial.row_count() for trial in record.trials):
+            raise
+        rule = None
     metric = rule.metric if rule else metric
     survey = _survey(record, metric, rule)
     findings = [
@@ -119,30 +121,25 @@ def _plateau(rows: list[Row], rates: list[str], rule: Rule) -> str | None:
 
 def _silence(record: RunRecord, survey: _Survey) -> Iterator[Finding]:
     ended = [trial for trial in survey.silent if trial.status in ("TERMINATED", "UNKNOWN")]
-    if ended:
-        yield Finding(
-            "never-reported",
-            "hint" if survey.reporters else "fault",
-            f"{len(ended):,} of {counted(len(record.trials), 'trial')} never reported a result, and left no "
-            "error.",
-            "The trainable returned, or was stopped, before it called tune.report."
-            + (
-                f"{_in_common(record, ended)} That is sound if it skips bad configs."
-                if survey.reporters
-                else " If it trains in several processes (Lightning's ddp or ddp_spawn, torch.multiprocessing), "
-                "suspect that first: under Ray Tune, reports from a child process are lost in silence. "
-                "Otherwise the callback is not passed to the Trainer, or its hook never runs, as "
-                "on='validation_end' doesn't without a validation loop."
-            ),
-            "Call tune.report(metrics) in the trainable, or return the metrics from it."
-            + (
-                " For multi-process training, run the script on tunefork, whose Lightning callbacks report "
-                "from rank 0; or train with devices=1."
-                if record.source == "ray" and not survey.reporters
-                else " With Lightning, add TuneReportCallback to the Trainer's callbacks."
-            ),
-            _ids(ended),
+    if not ended:
+        return
+    cause = "The trainable returned, or was stopped, before it called tune.report."
+    fix = "Call tune.report(metrics) in the trainable, or return the metrics from it."
+    if survey.reporters:
+        cause += f"{_in_common(record, ended)} That is sound if it skips bad configs on purpose."
+    else:
+        cause += (
+            " If it trains in several processes (Lightning's ddp or ddp_spawn, torch.multiprocessing), "
+            "suspect that first: under Ray Tune, reports from a child process are lost in silence. "
+            "Otherwise the callback is not passed to the Trainer, or its hook never runs, as "
+            "on='validation_end' doesn't without a validation loop."
         )
+        fix += " With Lightning, add TuneReportCallback to the Trainer's callbacks."
+        if record.source == "ray":
+            fix += " For several processes, run the script on tunefork, or train with devices=1."
+    message = f"{len(ended):,} of {counted(len(record.trials), 'trial')} never reported a result"
+    severity: Severity = "hint" if survey.reporters else "fault"
+    yield Finding("never-reported", severity, f"{message}, and left no error.", cause, fix, _ids(ended))
 
 
 def _objective(record: RunRecord, survey: _Survey, metric: str | None) -> Iterator[Finding]:
@@ -165,7 +162,7 @@ def _objective(record: RunRecord, survey: _Survey, metric: str | None) -> Iterat
             f"No trial can be ranked{' yet' if early else ''}: {metric!r} is "
             + ("never finite." if is_nan else "never reported as a number."),
             str(unusable(record, metric)),
-            "Run one config by hand with a small learning rate, and find where NaN first appears."
+            "Run one config by hand with a small learning rate, and find where NaN appears."
             if is_nan
             else "Make the name in TuneConfig(metric=...) and the reported name the same. To rank this run by "
             "what it did report, pass --metric to `tunefork best`.",

@@ -27,7 +27,8 @@ def edge_findings(record: RunRecord, scores: Sequence[Score], rule: Rule) -> Ite
     if record.exploits():
         return
     configs = [flat_config(score.trial) for score in scores]
-    for key in differing_keys(configs):
+    keys = [key for key in differing_keys(configs) if not is_seed(key)]
+    for key in keys:
         tried = [
             (float(config[key]), rule.cost(score.value), score.trial.trial_id)
             for config, score in zip(configs, scores, strict=True)
@@ -35,7 +36,7 @@ def edge_findings(record: RunRecord, scores: Sequence[Score], rule: Rule) -> Ite
         ]
         values, costs = [one[0] for one in tried], [one[1] for one in tried]
         domain = record.space.get(key, {})
-        if is_seed(key) or len(set(values)) < 3 or domain.get("kind") == "normal":
+        if len(set(values)) < 3 or domain.get("kind") == "normal":
             continue
         value, cost, trial_id = min(tried, key=lambda one: one[1])
         if cost > min(rule.cost(score.value) for score in scores):
@@ -54,7 +55,9 @@ def edge_findings(record: RunRecord, scores: Sequence[Score], rule: Rule) -> Ite
         else:
             at_edge = distance == 0 or (bounded and distance <= _NEAR_EDGE and not further)
         trend = _trend(values, costs) == -side
-        if at_edge and (trend or (not bounded and _steady_gain(values, costs, side))):
+        # A few random draws can fall in order by chance. A grid repeats its values, or varies nothing else.
+        is_grid = not bounded and (len(keys) == 1 or len(set(values)) * 2 <= len(values))
+        if at_edge and (trend or (is_grid and _steady_gain(values, costs, side))):
             edge, way = ("upper", "above") if side > 0 else ("lower", "below")
             yield Finding(
                 "edge-of-range",

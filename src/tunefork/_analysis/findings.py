@@ -8,12 +8,14 @@ from typing import Any, Literal
 from tunefork._analysis.wording import wrapped
 from tunefork._errors import listed
 
+Severity = Literal["fault", "hint"]
+
 
 @dataclass(frozen=True, repr=False)
 class Finding:
     kind: str
     """A stable name, such as "never-reported"."""
-    severity: Literal["fault", "hint"]
+    severity: Severity
     """A hint is worth knowing, but sound runs can have it too."""
     message: str
     cause: str

@@ -112,12 +112,12 @@ def scores(record: RunRecord, rule: Rule, infinite: bool = False) -> Iterator[Sc
 
 
 def metric_names(trials: Iterable[TrialRecord]) -> list[str]:
-    """The numeric metrics of the first trials that reported, in the order met: enough for a message."""
+    """For a message: the numeric metrics of the first trials that reported, deeply nested ones last."""
     names: dict[str, None] = {}
     for rows in islice(filter(None, (trial.rows() for trial in trials)), _TRIALS_SEARCHED_FOR_NAMES):
         for row in rows:
             names.update((key, None) for key, value in row.items() if key not in names and is_number(value))
-    return [name for name in names if name not in BOOKKEEPING]
+    return sorted((name for name in names if name not in BOOKKEEPING), key=lambda name: name.count("/") > 1)
 
 
 def unusable(record: RunRecord, metric: str) -> MetricError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,7 +52,7 @@ def tell_problems(problems: Sequence[str]) -> None:
 
 
 def tell(label: str, text: str) -> None:
-    on_terminal = click.get_text_stream("stderr").isatty()
+    on_terminal = sys.stderr.isatty()
     click.echo(wrapped(text, f"{label}: ", "  ") if on_terminal else f"{label}: {printable(text)}", err=True)
 
 

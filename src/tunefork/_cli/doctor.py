@@ -20,10 +20,6 @@ def command(folder: str, metric: str | None, mode: str | None, as_json: bool) ->
     Exits with 1 where it finds a fault, and with 0 where it has only hints or nothing.
     """
     experiment = load(folder)
-    if mode and not (metric or experiment.metric):
-        experiment.best(
-            metric, mode
-        )  # Names the metrics to choose from, unless the trials return a bare number.
     findings = experiment.diagnose(metric, mode)
     if as_json:
         click.echo(strict_json({"findings": [finding.to_dict() for finding in findings]}))
@@ -35,7 +31,7 @@ def command(folder: str, metric: str | None, mode: str | None, as_json: bool) ->
     known = (metric or experiment.metric) and (mode or experiment.mode)
     if not known and not any(finding.kind == "never-reported" for finding in findings):
         _reading.tell(
-            "Note", "The run doesn't record its objective. Give --metric and --mode for every check."
+            "Note", "Some checks need the objective, which the run doesn't record. Give --metric and --mode."
         )
     if any(finding.severity == "fault" for finding in findings):
         click.get_current_context().exit(1)

@@ -89,7 +89,8 @@ class ExperimentAnalysis:
 
     @property
     def best_checkpoint(self) -> Checkpoint | None:
-        return self.get_best_checkpoint(self.best_trial)
+        checkpoint: Checkpoint | None = self.get_best_checkpoint(self.best_trial)
+        return checkpoint
 
     @property
     def best_logdir(self) -> str:

@@ -1,0 +1,136 @@
+import pickle
+from math import inf, nan
+from pathlib import Path
+
+import pytest
+from analysis.memory_run import MemoryTrial, experiment, trial
+
+from tunefork._errors import FolderError, MetricError, OptionError
+from tunefork.tune.analysis import ExperimentAnalysis
+from tunefork.tune.result_grid import Result, ResultGrid
+
+TRACEBACK = "Traceback (most recent call last):\n  File \"t.py\", line 3, in f\n    go()\nKeyError: 'lr'\n"
+
+
+@pytest.fixture
+def analysis(tmp_path):
+    """t0 peaks at 0.9 and ends at 0.6; t1 ends at 0.7; t2 fails before it reports."""
+
+    def saving(name, values):
+        rows = [{"val": {"acc": value}, "checkpoint_dir_name": f"c{n}"} for n, value in enumerate(values, 1)]
+        for row in rows:
+            (tmp_path / name / row["checkpoint_dir_name"]).mkdir(parents=True)
+        return trial(rows, {"net": {"name": name}, "batch": 4}, folder=tmp_path / name, tag=f"0_{name}")
+
+    failed = trial([], {"net": {"name": "c"}, "batch": 4}, status="ERROR", error=TRACEBACK)
+    run = experiment(
+        saving("a", [0.5, 0.9, 0.6]), saving("b", [0.1, 0.7]), failed, metric="val/acc", mode="max"
+    )
+    return ExperimentAnalysis(run)
+
+
+def grid_of(*trials, **fields):
+    return ResultGrid(ExperimentAnalysis(experiment(*trials, **fields)))
+
+
+def test_building_the_objects_reads_no_rows(analysis, monkeypatch):
+    monkeypatch.setattr(MemoryTrial, "nested_rows", lambda self: pytest.fail("rows were read"))
+    grid = ResultGrid(analysis)
+    assert (len(grid), grid.num_terminated, grid.num_errors) == (3, 2, 1)
+    assert [result.config["net"]["name"] for result in grid] == ["a", "b", "c"]
+    assert grid.experiment is analysis.experiment
+
+
+def test_the_best_result_is_shaped_as_in_ray(analysis, tmp_path):
+    best = ResultGrid(analysis).get_best_result()
+    assert best.metrics == {
+        "val": {"acc": 0.7},
+        "training_iteration": 2,
+        "checkpoint_dir_name": "c2",
+        "trial_id": "t1",
+        "done": True,
+        "config": {"net": {"name": "b"}, "batch": 4},
+        "experiment_tag": "0_b",
+    }
+    assert (best.path, best.log_dir, best.error) == (str(tmp_path / "b"), tmp_path / "b", None)
+    assert best.checkpoint.path == str(tmp_path / "b" / "c2")
+    assert best.metrics_dataframe["val/acc"].tolist() == [0.1, 0.7]
+    assert best.metrics_dataframe["config/net/name"].tolist() == ["b", "b"]
+
+
+def test_checkpoints_are_chosen_by_the_row_they_came_with(analysis):
+    peak = ResultGrid(analysis).get_best_result(scope="all")
+    assert [row["val"]["acc"] for _, row in peak.best_checkpoints] == [0.5, 0.9, 0.6]
+    assert Path(peak.get_best_checkpoint("val/acc", "max").path).name == "c2"
+    assert Path(analysis.get_best_checkpoint(peak.path, mode="min", return_path=True)).name == "c1"
+    assert Path(analysis.get_last_checkpoint().path).name == "c3"
+    assert analysis.get_best_checkpoint(analysis.trials[2]) is None
+    with pytest.raises(MetricError, match="Did you mean 'val/acc'"):
+        peak.get_best_checkpoint("acc", "max")
+    with pytest.raises(FolderError, match="has no checkpoint"):
+        ResultGrid(analysis)[2].get_best_checkpoint("val/acc", "max")
+
+
+def test_tables(analysis):
+    grid = ResultGrid(analysis)
+    assert grid.get_dataframe()["val/acc"].tolist() == [0.6, 0.7]
+    assert grid.get_dataframe("val/acc", "max")["training_iteration"].tolist() == [2, 2]
+    assert list(analysis.results_df.index) == ["t0", "t1", "t2"]
+    assert analysis.best_result_df.loc["t1", "config/net/name"] == "b"
+    assert analysis.get_all_configs(prefix=True)["t0"] == {"config/net/name": "a", "config/batch": 4}
+    with pytest.raises(MetricError, match="Did you mean 'val/acc'"):
+        grid.get_dataframe("acc", "max")
+
+
+def test_older_spellings(analysis, tmp_path):
+    assert analysis.best_config == analysis.best_trial.config == {"net": {"name": "b"}, "batch": 4}
+    assert analysis.best_logdir == analysis.best_trial.logdir == str(tmp_path / "b")
+    assert analysis.get_best_logdir(scope="all") == str(tmp_path / "a")
+    assert analysis.fetch_trial_dataframes()[analysis.best_logdir] is analysis.trial_dataframes["t1"]
+    assert analysis.best_trial.checkpoint.value == analysis.best_checkpoint.path
+    assert analysis.best_trial.last_result == analysis.best_result
+    assert analysis.best_trial.evaluated_params == {"net/name": "b"}
+    assert analysis.trials[0].metric_analysis["val/acc"]["max"] == 0.9
+    assert [value for _, value in analysis.get_trial_checkpoints_paths("t1")] == [0.1, 0.7]
+
+
+def test_an_error_has_its_traceback_and_its_built_in_class(analysis):
+    grid = ResultGrid(analysis)
+    (error,) = grid.errors
+    assert isinstance(pickle.loads(pickle.dumps(error)), KeyError)
+    assert str(error) == TRACEBACK
+    assert "done" not in grid[2].metrics
+    assert "KeyError" in repr(grid)
+
+
+def test_a_key_reported_every_second_step_is_in_every_table_and_ranks():
+    grid = grid_of(*(trial([{"loss": 1}, {"loss": 1, "val": val}, {"loss": 1}]) for val in (5, 4)))
+    assert grid.get_dataframe()["val"].isna().all()
+    assert grid._experiment_analysis.results_df["val"].isna().all()
+    assert grid[0].metrics_dataframe["val"].isna().tolist() == [True, False, True]
+    best = grid.get_best_result("val", "min")
+    assert (best.metrics["val"], best.metrics["training_iteration"], best.trial_id) == (4, 2, "t1")
+
+
+def test_infinity_may_be_let_in_but_nan_never_wins():
+    grid = grid_of(trial([nan]), trial([1]), trial([-inf]))
+    assert grid.get_best_result().trial_id == "t1"
+    assert grid.get_best_result(filter_nan_and_inf=False).trial_id == "t2"
+    with pytest.raises(RuntimeError, match="All values of 'loss' are NaN"):
+        grid_of(trial([nan])).get_best_result()
+
+
+def test_wrong_arguments_are_refused(analysis):
+    with pytest.raises(OptionError, match=r"ResultGrid\(ExperimentAnalysis\(path\)\)"):
+        ResultGrid("folder")
+    with pytest.raises(OptionError, match="storage_filesystem"):
+        ExperimentAnalysis(analysis.experiment, storage_filesystem=object())
+    assert ExperimentAnalysis(analysis.experiment, trials=["t0"]).best_trial.trial_id == "t0"
+
+
+def test_a_ray_folder_opens_by_path(shared):
+    folder = shared / "ray-runs" / "repeats-2.61" / "experiment"
+    best = ResultGrid(ExperimentAnalysis(folder, default_mode="min")).get_best_result("loss")
+    assert Result.from_path(best.path).metrics == best.metrics
+    with pytest.raises(FolderError, match="holds 40 trials"):
+        Result.from_path(folder)
