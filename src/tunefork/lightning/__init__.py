@@ -1,0 +1,13 @@
+"""Callbacks for PyTorch Lightning: report to the tuner, and catch monitored names that are never logged."""
+
+from tunefork.lightning._faults import MonitorError, MonitorWarning
+from tunefork.lightning._guard import MonitorGuard
+from tunefork.lightning._report import TuneReportCallback, TuneReportCheckpointCallback
+
+__all__ = [
+    "MonitorError",
+    "MonitorGuard",
+    "MonitorWarning",
+    "TuneReportCallback",
+    "TuneReportCheckpointCallback",
+]

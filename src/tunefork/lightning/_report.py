@@ -1,0 +1,235 @@
+"""Callbacks that report a Trainer's metrics and checkpoints to the tuner."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tunefork._errors import OptionError, did_you_mean, listed
+from tunefork._worker import session
+from tunefork.lightning._base import Callback, after, wrap
+from tunefork.lightning._faults import warn
+from tunefork.lightning._guard import MonitorGuard
+from tunefork.lightning._resume import Resumption
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+_HOOKS = [
+    name.removeprefix("on_")
+    for name in dir(Callback)
+    if name.startswith("on_") and not any(word in name for word in ("checkpoint", "exception", "sanity"))
+]
+_OLD_HOOKS = {name: f"train_{name}" for name in ("batch_start", "batch_end", "epoch_start", "epoch_end")}
+# These come before Lightning has finished the step or epoch: its plateau step, for one, is still to come.
+_UNSETTLED_HOOKS = ("train_batch_end", "train_epoch_end", "validation_epoch_end", "validation_end")
+
+
+class TuneReportCheckpointCallback(Callback):
+    """Reports metrics and a checkpoint to the tuner, and resumes the Trainer when the trial is restarted.
+
+    It works with one device and with `ddp`, `ddp_spawn` and `ddp_fork`. Outside a trial it reports nothing.
+
+    Args:
+        metrics: A logged name, a list of them, or a mapping from the name to report to the logged name.
+            By default, everything that is logged. The learning rate is added as `lr`.
+        filename: The name of the Lightning checkpoint inside the trial's checkpoint folder.
+        save_checkpoints: Whether to save a checkpoint with each report.
+        on: The Lightning hook, or hooks, to report at, without `on_`.
+        resume: Whether `Trainer.fit` goes on from the trial's checkpoint when it is given no `ckpt_path`.
+        guard: Whether to add a `MonitorGuard(lenient=True)` to a Trainer that has no guard.
+    """
+
+    def __init__(
+        self,
+        metrics: str | Sequence[str] | Mapping[str, str] | None = None,
+        filename: str = "checkpoint",
+        save_checkpoints: bool = True,
+        on: str | Sequence[str] = "validation_end",
+        *,
+        resume: bool = True,
+        guard: bool = True,
+    ) -> None:
+        third: object = save_checkpoints
+        if isinstance(third, (str, list, tuple)):
+            # In Ray 1.x, the third argument was `on`.
+            on, save_checkpoints = third, True
+        self._metrics = _parse_metrics(metrics)
+        self._filename = _parse_filename(filename)
+        self._save_checkpoints = save_checkpoints
+        self._on = _parse_hooks(on)
+        self._resume = resume
+        self._guard = guard
+        self._rates: dict[str, float] = {}
+        self._fitting = False
+        self._waiting: list[dict[str, Any] | None] = []
+
+    @property
+    def _names_due_in_fit(self) -> dict[str, str]:
+        """What the guard should find logged during a fit."""
+        later = any(hook.startswith(("test", "predict")) for hook in self._on)
+        return {} if later else {key: name for key, name in self._metrics.items() if name != "lr"}
+
+    @property
+    def _resumes_from(self) -> str | None:
+        return self._filename if self._save_checkpoints and self._resume else None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._waiting, self._fitting = [], stage == "fit"
+        if self._guard:
+            _add_once(trainer, stage, MonitorGuard(lenient=True))
+        if (trial := session.current()) is not None:
+            _add_once(trainer, stage, Resumption())
+            if trainer.world_size > 1:
+                wrap(trainer, trainer, "_run_stage", partial(_failing_the_trial, trial))
+
+    def _at_hook(self, hook: str, trainer: Trainer) -> None:
+        if hook == "train_start":
+            # Not sooner: the guard wraps the same place, and must have its say before the report.
+            after(trainer, trainer.fit_loop, "on_advance_end", partial(self._report_waiting, trainer, True))
+            after(
+                trainer, trainer.fit_loop.epoch_loop, "on_advance_end", partial(self._step_is_over, trainer)
+            )
+        elif hook == "train_batch_start":
+            # By the time of a report, a scheduler has already set the rate for what comes next.
+            self._rates = _learning_rates(trainer)
+        if hook not in self._on or trainer.sanity_checking or session.current() is None:
+            return
+        if not self._fitting or hook not in _UNSETTLED_HOOKS:
+            self._report(trainer, self._row(trainer), settled=False)
+        else:
+            self._waiting.append(self._row(trainer) if hook == "train_batch_end" else None)
+
+    def _step_is_over(self, trainer: Trainer) -> None:
+        if self._waiting and not trainer.fit_loop.epoch_loop.done:
+            self._report_waiting(trainer, epoch_over=False)
+
+    def _report_waiting(self, trainer: Trainer, epoch_over: bool) -> None:
+        rows, self._waiting = self._waiting, []
+        for row in rows:
+            self._report(trainer, self._row(trainer) if row is None else row, True, epoch_over)
+
+    def _row(self, trainer: Trainer) -> dict[str, Any]:
+        """Every rank must call this: reading the metrics may sync them."""
+        logged = trainer.callback_metrics
+        names = self._metrics or {name: name for name in logged}
+        row = {key: _number(logged[name]) for key, name in names.items() if name in logged}
+        row |= {key: self._rates[name] for key, name in names.items() if name in self._rates.keys() - logged}
+        if not row and not self._fitting and trainer.is_global_zero:
+            for name in names.values():
+                warn(
+                    f"{type(self).__name__} reports {name!r}, which is not logged. "
+                    f"Logged names: {listed(sorted(logged)) or 'none'}.{did_you_mean(name, logged)}"
+                )
+        return row and row | {key: rate for key, rate in self._rates.items() if key not in row}
+
+    def _report(self, trainer: Trainer, row: dict[str, Any], settled: bool, epoch_over: bool = False) -> None:
+        """Rank 0 talks to the tuner and tells the rest: all run the same collectives, and end together."""
+        trial, first, broadcast = session.current(), trainer.is_global_zero, trainer.strategy.broadcast
+        if trial is None or not broadcast(bool(row)):
+            return
+        staged = None
+        if self._save_checkpoints:
+            staged = broadcast(trial.stage() if first else "")
+            resumption = next(each for each in _callbacks(trainer) if isinstance(each, Resumption))
+            resumption.save(trainer, os.path.join(staged, self._filename), settled, epoch_over)
+        if not broadcast(first and trial.send(row, staged)):
+            raise session.AttemptOver
+
+
+class TuneReportCallback(TuneReportCheckpointCallback):
+    """Reports metrics to the tuner, with no checkpoint. For the arguments, see the base class."""
+
+    def __init__(
+        self,
+        metrics: str | Sequence[str] | Mapping[str, str] | None = None,
+        on: str | Sequence[str] = "validation_end",
+        *,
+        guard: bool = True,
+    ) -> None:
+        super().__init__(metrics, save_checkpoints=False, on=on, guard=guard)
+
+
+def _hook(name: str) -> Callable[..., None]:
+    def method(self: TuneReportCheckpointCallback, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self._at_hook(name, trainer)
+
+    return method
+
+
+for _name in _HOOKS:
+    setattr(TuneReportCheckpointCallback, f"on_{_name}", _hook(_name))
+
+
+def _callbacks(trainer: Trainer) -> list[Any]:
+    return list(trainer.callbacks)  # type: ignore[attr-defined]
+
+
+def _add_once(trainer: Trainer, stage: str, callback: Callback) -> None:
+    callbacks = _callbacks(trainer)
+    if not any(isinstance(each, type(callback)) for each in callbacks):
+        # A new list, because Lightning is walking the old one to call `setup`.
+        trainer.callbacks = [*callbacks, callback]  # type: ignore[attr-defined]
+        callback.setup(trainer, trainer.lightning_module, stage)
+
+
+def _failing_the_trial(trial: session.Session, run: Callable[[], Any]) -> Any:
+    """Hand over a rank's traceback before the others notice it is gone and fail with errors of their own."""
+    try:
+        return run()
+    except Exception as error:
+        trial.fail(error)
+        raise
+
+
+def _learning_rates(trainer: Trainer) -> dict[str, float]:
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
+    return {f"lr_{index}" if index else "lr": rate for index, rate in enumerate(rates)}
+
+
+def _number(value: Any) -> Any:
+    if not hasattr(value, "numel"):
+        return value
+    return value.item() if value.numel() == 1 else value.tolist()
+
+
+def _parse_metrics(metrics: object) -> dict[str, str]:
+    names = [metrics] if isinstance(metrics, str) else [] if metrics is None else metrics
+    if isinstance(names, Mapping):
+        pairs = list(names.items())
+    else:
+        pairs = [(name, name) for name in (names if isinstance(names, (list, tuple, set)) else [names])]
+    if not all(isinstance(name, str) for pair in pairs for name in pair):
+        raise OptionError(
+            f"metrics must be a logged name, a list of names, or a mapping such as "
+            f'{{"loss": "val/loss"}}, not {metrics!r}.'
+        )
+    return dict(pairs)
+
+
+def _parse_filename(filename: object) -> str:
+    name = os.path.normpath(filename) if isinstance(filename, (str, os.PathLike)) else os.curdir
+    if os.path.isabs(name) or name.split(os.sep)[0] in (os.curdir, os.pardir):
+        raise OptionError(
+            f"filename must be a name inside the checkpoint's folder, such as 'last.ckpt', not {filename!r}."
+        )
+    return str(name)
+
+
+def _parse_hooks(on: object) -> frozenset[str]:
+    names = [str(name) for name in (on if isinstance(on, (list, tuple, set)) else [on])]
+    if not names:
+        raise OptionError(
+            'on= is empty, so nothing would be reported. Pass a hook, such as "validation_end".'
+        )
+    for name in names:
+        if _OLD_HOOKS.get(name, name) not in _HOOKS:
+            raise OptionError(
+                f"on={name!r} is not a Lightning hook that can report.{did_you_mean(name, _HOOKS)} "
+                f"The hooks are: {listed(_HOOKS, most=len(_HOOKS))}."
+            )
+    return frozenset(_OLD_HOOKS.get(name, name) for name in names)
