@@ -74,6 +74,15 @@ def test_a_rate_that_never_moved_on_a_plateau(name):
     assert found(experiment(training(FLAT, [0.1] * 15, name))) == {"stuck-learning-rate": "fault"}
 
 
+def test_noise_hides_neither_a_plateau_nor_progress():
+    def alarms(curve):
+        noisy = ([loss + rng.gauss(0, 0.01) for loss in curve] for rng in map(random.Random, range(50)))
+        return sum(bool(found(experiment(training(losses, [0.1] * len(losses))))) for losses in noisy)
+
+    assert alarms([2, 1] + [0.6] * 28) >= 47
+    assert alarms([1 - 0.02 * step for step in range(30)]) == 0
+
+
 def test_sound_training_raises_no_alarm_about_its_rate():
     steady = [0.1] * 15
     assert found(experiment(training(FALLING, steady))) == {}

@@ -9,19 +9,19 @@ from dataclasses import dataclass, field
 from tunefork._analysis.arrangements import differing_keys, flat_config
 from tunefork._analysis.diagnosis_edges import edge_findings
 from tunefork._analysis.diagnosis_pbt import pbt_findings
+from tunefork._analysis.diagnosis_plateau import judged_rates, stuck_on_plateau
 from tunefork._analysis.failures import by_cause, remedy
 from tunefork._analysis.findings import Finding, Severity
 from tunefork._analysis.scores import BARE_METRIC, Rule, Score, rule_for, score_rows, unusable
 from tunefork._analysis.wording import counted, settings, shown
 from tunefork._errors import MetricError, listed
 from tunefork._store.record import RunRecord, TrialRecord
-from tunefork._values import BOOKKEEPING, Row, finite, is_number
+from tunefork._values import BOOKKEEPING, finite, is_number
 
-_RATE = re.compile(r"(.*/)?(lr([-_/.\d].*)?|(cur_|current_)?(lr|learning_rate))", re.IGNORECASE)
 _LOSS = re.compile(r"(.*[/_.])?loss(_epoch)?", re.IGNORECASE)
-_SHORTEST_JUDGED = 8
-_SHORTEST_PLATEAU = 5
-_LEAST_GAIN = 0.002
+_CAUSES_TOLD = 10
+# RLlib reports hundreds of metrics, and some are always NaN.
+_FEW_METRICS = 20
 
 
 @dataclass
@@ -87,10 +87,9 @@ def _survey(record: RunRecord, metric: str | None, rule: Rule | None) -> _Survey
                 survey.diverged.append(trial)
             elif last is None and trial.status == "TERMINATED" and not trial.stopped_early:
                 survey.lacking.append(trial)
-        rates = [key for key in names if _RATE.fullmatch(key) and key != metric]
-        if watched and rates and len(rows) >= _SHORTEST_JUDGED:
+        if watched and (rates := judged_rates(rows, names, watched)):
             survey.with_rate += 1
-            if evidence := _plateau(rows, rates, watched):
+            if evidence := stuck_on_plateau(rows, rates, watched):
                 survey.stuck[trial] = evidence
     return survey
 
@@ -98,25 +97,6 @@ def _survey(record: RunRecord, metric: str | None, rule: Rule | None) -> _Survey
 def _likely_loss(names: dict[str, bool]) -> Rule | None:
     losses = sorted(filter(_LOSS.fullmatch, names), key=lambda name: "val" not in name.lower())
     return Rule(losses[0], "min") if losses else None
-
-
-def _plateau(rows: list[Row], rates: list[str], rule: Rule) -> str | None:
-    logged = {rate: {value for row in rows if (value := finite(row.get(rate))) is not None} for rate in rates}
-    steady = [rate for rate in rates if len(logged[rate]) == 1]
-    costs = [rule.cost(value) for row in rows if (value := finite(row.get(rule.metric))) is not None]
-    if not steady or any(len(values) > 1 for values in logged.values()) or len(costs) < _SHORTEST_JUDGED:
-        return None
-    tail = max(_SHORTEST_PLATEAU, len(costs) // 3)
-    before, best = min(costs[:-tail]), min(costs)
-    perfect = best == (0 if rule.mode == "min" else -1)
-    # A large offset would hide real progress, so the gain must also be small beside the whole descent.
-    gain = before - best
-    if perfect or gain > _LEAST_GAIN * abs(before) or (gain > 0.1 * (costs[0] - best) and gain > 1e-4):
-        return None
-    return (
-        f"{steady[0]} stayed at {shown(logged[steady[0]].pop())} while {rule.metric} got no better than "
-        f"{shown(rule.cost(best))} over the last {tail} of {len(costs)} values"
-    )
 
 
 def _silence(record: RunRecord, survey: _Survey) -> Iterator[Finding]:
@@ -151,6 +131,13 @@ def _objective(record: RunRecord, survey: _Survey, metric: str | None) -> Iterat
         metric = guess.metric if guess else BARE_METRIC if BARE_METRIC in own else None
         if not any(own.values()):
             metric = metric or next(iter(own), "loss")
+        elif len(own) <= _FEW_METRICS:
+            for name in (name for name, usable in own.items() if not usable and name != metric):
+                cause, fix = (
+                    str(unusable(record, name)),
+                    "If it is the objective, this run can't be ranked by it.",
+                )
+                yield Finding("objective-nan", "hint", f"{name!r} is never finite.", cause, fix)
     if metric is None:
         return
     if not survey.names.get(metric):
@@ -164,8 +151,8 @@ def _objective(record: RunRecord, survey: _Survey, metric: str | None) -> Iterat
             str(unusable(record, metric)),
             "Run one config by hand with a small learning rate, and find where NaN appears."
             if is_nan
-            else "Make the name in TuneConfig(metric=...) and the reported name the same. To rank this run by "
-            "what it did report, pass --metric to `tunefork best`.",
+            else "Make the name in TuneConfig(metric=...) and the reported name the same. To rank this run "
+            "by what it did report, pass --metric to `tunefork best`.",
         )
         return
     if survey.diverged:
@@ -192,7 +179,8 @@ def _objective(record: RunRecord, survey: _Survey, metric: str | None) -> Iterat
 
 
 def _failures(record: RunRecord) -> Iterator[Finding]:
-    for line, trials in by_cause(record.trials):
+    causes = by_cause(record.trials)
+    for line, trials in causes[:_CAUSES_TOLD]:
         kept = trials[0].folder / "error.txt" if trials[0].folder else None
         where = f" The traceback is in {kept}" if kept and kept.exists() else ""
         cause, fix = remedy(trials[0].error or "")
@@ -204,6 +192,15 @@ def _failures(record: RunRecord) -> Iterator[Finding]:
             cause + _in_common(record, trials),
             fix + where,
             _ids(trials),
+        )
+    if rest := [trial for _, trials in causes[_CAUSES_TOLD:] for trial in trials]:
+        yield Finding(
+            "failed",
+            "fault",
+            f"{counted(len(rest), 'more trial')} failed, with rarer errors.",
+            listed((shown(line) for line, _ in causes[_CAUSES_TOLD:]), 3),
+            "Read error.txt in their folders.",
+            _ids(rest),
         )
 
 

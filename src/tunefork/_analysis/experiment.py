@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tunefork._analysis.arrangements import differing_keys, flat_config
 from tunefork._analysis.best import Best, find_best
 from tunefork._analysis.ranking import Ranking, rank
 from tunefork._analysis.scores import STEP, rule_for
@@ -67,6 +68,13 @@ class Experiment:
     def trials(self) -> Sequence[TrialRecord]:
         """Each has a `trial_id`, `status`, `config`, `folder`, `error`, `seed`, `threads` and `rows()`."""
         return self._record.trials
+
+    @cached_property
+    def searched_keys(self) -> list[str]:
+        """The flat config keys that were searched: by the recorded space, or else those that differ."""
+        if space := self._record.space:
+            return [key for key, domain in space.items() if domain["kind"] != "constant"]
+        return differing_keys(map(flat_config, self.trials))
 
     def trial(self, trial: Any) -> TrialRecord:
         """One trial, by its id, its folder, the end of its id, or an object that stands for it."""

@@ -11,12 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from tunefork._analysis.arrangements import differing_keys
-from tunefork._analysis.wording import csv_cell, settings, shown, strict_json, table, wrapped
+from tunefork._analysis.wording import csv_cell, line_width, settings, shown, strict_json, table, wrapped
 from tunefork._errors import FolderError, OptionError
 from tunefork._store.record import Stretch
 from tunefork._values import Config, flatten, to_plain
-
-_MOST_COLUMNS = 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -121,24 +119,21 @@ class Schedule:
     def _table(self) -> list[str]:
         configs = self._flat_configs()
         keys = differing_keys(configs)
-        rows = [["steps", "run by"]] + [[span(s), shown(s.trial_id or "unknown")] for s in self.segments]
-        if len(keys) <= _MOST_COLUMNS:
-            cells = [keys, *([config.get(key, "") for key in keys] for config in configs)]
-            lines = table(
-                [row + [shown(cell, 30) for cell in more] for row, more in zip(rows, cells, strict=True)]
-            )
-        else:
-            heads = table([[*row, "|"] for row in rows])
+        rows = [["steps", "run by"]] + [[_span(s), shown(s.trial_id or "unknown")] for s in self.segments]
+        cells = [keys, *([config.get(key, "") for key in keys] for config in configs)]
+        wide = [
+            ["", *row, *(shown(cell, 30) for cell in more)] for row, more in zip(rows, cells, strict=True)
+        ]
+        lines = table(wide)
+        if max(map(len, lines)) > line_width():
+            heads = [line.removesuffix("|") for line in table([["", *row, "|"] for row in rows])]
             texts = [settings({key: config.get(key) for key in keys}, len(keys)) for config in configs]
-            lines = [
-                wrapped(text, "  " + head[:-1]) for head, text in zip(heads, ["config", *texts], strict=True)
-            ]
-            lines = [line[2:] for line in lines]
+            lines = [wrapped(text, head) for head, text in zip(heads, ["config", *texts], strict=True)]
         constant = settings({key: value for key, value in configs[0].items() if key not in keys})
-        return ["  " + line for line in lines] + ([wrapped(constant, "  Throughout: ")] if constant else [])
+        return lines + ([wrapped(constant, "  Throughout: ")] if constant else [])
 
 
-def span(segment: Stretch) -> str:
+def _span(segment: Stretch) -> str:
     if segment.last_step is None:
         return f"{segment.first_step} on"
     last = f"-{segment.last_step}" if segment.last_step != segment.first_step else ""

@@ -45,14 +45,19 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
+def line_width() -> int:
+    import shutil
+
+    return max(40, min(shutil.get_terminal_size((110, 0)).columns, 110))
+
+
 def wrapped(text: str, first: str = "", rest: str | None = None) -> str:
     """A paragraph that fits the terminal, after the prefix `first`. Paths and ids are never split."""
-    import shutil
     import textwrap
 
     return textwrap.fill(
         printable(text),
-        width=max(40, min(shutil.get_terminal_size((110, 0)).columns, 110)),
+        width=line_width(),
         initial_indent=first,
         subsequent_indent=" " * len(first) if rest is None else rest,
         break_long_words=False,

@@ -70,14 +70,17 @@ def command(
                 _reading.write_file(split / name, [text], experiment.path)
                 files += 1
             click.echo(f"Wrote {counted(files, 'file')} to {split}", err=True)
-        if out:
-            _reading.write_file(out, table_text(curves), experiment.path)
-            click.echo(f"Wrote {out}", err=True)
-        else:
-            for part in table_text(curves):
-                click.echo(part, nl=False)
-        for note in curves.notes:
-            _reading.tell("Note", note)
-        if curves.survivors:
-            offer = "Pass --ragged cut to stop there, or --ragged carry to carry last values forward."
-            _reading.tell("Warning", f"{curves.survivors} {offer}")
+        try:
+            if out:
+                _reading.write_file(out, table_text(curves), experiment.path)
+                click.echo(f"Wrote {out}", err=True)
+            else:
+                for part in table_text(curves):
+                    click.echo(part, nl=False)
+        finally:
+            # After the table, where they are seen; and also when `head` has closed the pipe.
+            for note in curves.notes:
+                _reading.tell("Note", note)
+            if curves.survivors:
+                offer = "Pass --ragged cut to stop there, or --ragged carry to carry last values forward."
+                _reading.tell("Warning", f"{curves.survivors} {offer}")

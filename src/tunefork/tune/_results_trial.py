@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunefork._analysis.arrangements import differing_keys, flat_config
 from tunefork._analysis.experiment import Experiment, load, table_rows
 from tunefork._analysis.failures import exception_line
 from tunefork._analysis.scores import CHECKPOINT, Rule, score_rows
@@ -108,10 +107,7 @@ class Trial:
     @cached_property
     def evaluated_params(self) -> Config:
         """The searched part of the config, by flat key."""
-        space = self._experiment.record.space
-        keys = [key for key, domain in space.items() if domain["kind"] != "constant"]
-        if not space:
-            keys = differing_keys(map(flat_config, self._experiment.trials))
+        keys = self._experiment.searched_keys
         return {key: value for key, value in flatten(self.config).items() if key in keys}
 
     @cached_property
