@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -65,6 +67,15 @@ def test_mean_does_not_write_over_the_results_it_reads(command, ray_folder):
     before = target.read_bytes()
     assert "holds results" in command("mean", ray_folder, "--out", target, code=2).stderr
     assert target.read_bytes() == before
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs /dev/stdout")
+def test_out_to_standard_output_keeps_the_file_behind_it(ray_folder, tmp_path):
+    (tmp_path / "log").write_text("earlier\n")
+    with open(tmp_path / "log", "a") as log:
+        args = [sys.executable, "-m", "tunefork", "mean", ray_folder, "--out", "/dev/stdout"]
+        subprocess.run(args, stdout=log, check=True)
+    assert (tmp_path / "log").read_text().startswith("earlier\nconfig/lr,")
 
 
 def test_mean_imports_no_heavy_library(run_script, ray_folder):

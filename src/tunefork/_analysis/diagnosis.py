@@ -259,7 +259,7 @@ def _damage(record: RunRecord) -> Iterator[Finding]:
         yield Finding(
             "damaged",
             "fault",
-            f"Files are damaged in {counted(len(problems), 'place')}. The rest was read.",
+            f"The files have {counted(len(problems), 'flaw')}. What could be read was read.",
             listed(problems, 5).replace("., ", ". "),
             "Copy those files again from where the run was made, or repair the lines named.",
         )

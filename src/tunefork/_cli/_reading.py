@@ -15,6 +15,7 @@ from tunefork._analysis.wording import printable, wrapped
 from tunefork._errors import OptionError
 
 _PROBLEMS_SHOWN = 20
+_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 _RESULT_FILES = frozenset({"progress.csv", "result.json", "params.json", "journal.jsonl"})
 
 folder_argument = click.argument("folder", metavar="DIR")
@@ -66,9 +67,9 @@ def write_file(path: Path, parts: Iterable[str], source: Path) -> None:
     source = source.resolve()
     if target.is_file() and (target == source or (target.name in _RESULT_FILES and source in target.parents)):
         raise OptionError(f"{path} holds results of the run that is being read. Choose another file.")
-    if path.exists() and not path.is_file():
-        # A pipe or a device, such as /dev/stdout, must be written to and not replaced.
-        with path.open("w", encoding="utf-8", newline="") as file:
+    if str(path).startswith(_STREAMS) or (path.exists() and not path.is_file()):
+        # A pipe must be written to, not replaced; so must the file that a shell has sent a stream to.
+        with path.open("a", encoding="utf-8", newline="") as file:
             file.writelines(parts)
         return
     partial = target.with_name(f".{os.getpid()}.partial")
