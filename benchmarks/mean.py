@@ -144,9 +144,7 @@ def main() -> None:
     if options.scale > 1:
         large = compare(options.trials * options.scale, options.rows, options.runs)
         time_ratio, memory_ratio = (after / before for before, after in zip(small, large, strict=True))
-        print(
-            f"At {options.scale} times the size: {time_ratio:.1f} times the time, {memory_ratio:.1f} times the memory"
-        )
+        print(f"At {options.scale} times the size: time x {time_ratio:.1f}, memory x {memory_ratio:.1f}")
 
 
 if __name__ == "__main__":

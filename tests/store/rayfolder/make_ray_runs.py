@@ -4,11 +4,14 @@
 
 Each scenario gives FOLDER/<name>/experiment, and beside it truth/<trial id>.jsonl: one line a report,
 listing the trial and config of each step in the weights. The trainable writes those itself.
+FOLDER/<name>/<name>.json packs the logs and the truth for `runs/`, where the tests read them.
 """
 
 import json
 import os
 import random
+import re
+import socket
 import sys
 import tempfile
 import time
@@ -131,6 +134,23 @@ def make(folder, trainable=function, scheduler=None, every=1, crash=(), retries=
     ).fit()
     if more.get("restore"):
         tune.Tuner.restore(str(folder / "experiment"), trainable, resume_errored=True).fit()
+    pack(folder)
+
+
+def pack(folder):
+    """Leaves out checkpoints, pickles and whatever names the machine."""
+    experiment = folder / "experiment"
+    files = {}
+    for pattern in ("*/result.json", "*/progress.csv", "*/params.json", "pbt_*.txt"):
+        for path in sorted(experiment.glob(pattern)):
+            text = path.read_bytes().decode().replace(str(folder / "truth"), "truth")
+            text = re.sub(rf'(?<=[,"]){re.escape(socket.gethostname())}(?=[,"])', "host", text)
+            files[path.relative_to(experiment).as_posix()] = text.splitlines(keepends=True)
+    truth = {}
+    for path in sorted((folder / "truth").glob("*.jsonl")):
+        reports = path.read_text().splitlines()
+        truth[path.stem] = {"reports": len(reports), "weights": reports[-1]}
+    (folder / f"{folder.name}.json").write_text(json.dumps({"truth": truth, "files": files}, indent=0) + "\n")
 
 
 if __name__ == "__main__":

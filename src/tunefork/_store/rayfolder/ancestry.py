@@ -94,9 +94,15 @@ class Ancestry:
             if known and all(same_config(config, known[0]) for config in known):
                 self._configs.update(dict.fromkeys(group, known[0]))
 
+    def last_config(self, trial_id: str) -> Config | None:
+        attempts = self._attempts[trial_id]
+        return self._configs.get(attempts[-1]) if attempts else None
+
     def configs_by_step(self, trial_id: str) -> dict[StepKey, Config]:
-        attempts = [attempt for attempt in self._attempts[trial_id] if attempt in self._configs]
-        return {step.key: self._configs[attempt] for attempt in attempts for step in attempt.steps}
+        """Where the logs leave a step's config open, its mutated values are None."""
+        unsettled = _blanked(self._trials[trial_id].config, self._keys)
+        attempts = self._attempts[trial_id]
+        return {step.key: self._configs.get(one, unsettled) for one in attempts for step in one.steps}
 
     def steps_after_exploits(self, trial_id: str) -> set[StepKey]:
         """The first step of each attempt that an exploit began, or may have."""
@@ -217,3 +223,9 @@ class Ancestry:
                     exploit = Exploit(attempt.trial_id, 0, donor.trial_id, 0, *configs)
                     found.append((attempt.steps[0].timestamp or 0, self._with_true_steps(exploit, attempt)))
         return [exploit for _, exploit in sorted(found, key=lambda pair: pair[0])]
+
+
+def _blanked(config: Config, keys: set[str], prefix: str = "") -> Config:
+    blanked = {key: None if prefix + key in keys else value for key, value in config.items()}
+    inner = {key: value for key, value in blanked.items() if isinstance(value, dict)}
+    return blanked | {key: _blanked(value, keys, f"{prefix}{key}/") for key, value in inner.items()}

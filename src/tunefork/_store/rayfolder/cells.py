@@ -24,12 +24,15 @@ _DECIMAL_COMMA = re.compile(r"[+-]?(?:\d*|[1-9]\d{0,2}(?:\.\d{3})+),\d+(?:e[+-]?
 _GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:\{mark}\d{{3}})+", re.A) for mark in ",."}
 _GROUPED_FRACTION = re.compile(r"[+-]?[1-9]\d{0,2}(?:,\d{3})+\.\d+", re.A)
 _SPACED = re.compile(r"[+-]?\d{1,3}(?:[ \xa0\u202f'’]\d{3})+(?:[.,]\d+)?", re.A)
+TEXT_COLUMNS = frozenset(
+    {"checkpoint_dir_name", "date", "experiment_id", "experiment_tag", "hostname", "node_ip", "trial_id"}
+)
+"""Text even where they look like numbers, as the id 12345e67 does."""
 TRUTHS = {
     **dict.fromkeys(("true", "wahr", "vrai", "verdadero", "vero", "waar"), True),
     **dict.fromkeys(("false", "falsch", "faux", "falso", "onwaar"), False),
 }
 _NOT_NUMBERS = frozenset({"#n/a", "#num!", "#value!", "#div/0!", "#name?", "#zahl!", "#nv", "n/a", "null"})
-_NON_FINITE = {"null": math.nan, "NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
 class AmbiguousNumber(ValueError):
@@ -37,13 +40,17 @@ class AmbiguousNumber(ValueError):
 
 
 def unwrap(text: str) -> Any:
-    """The number in a string such as "tensor(0.31)"; any other string as it is.
-
-    Ray writes a NumPy NaN as the string "null".
-    """
-    if text.endswith(")") and (match := _WRAPPED.fullmatch(text)):
-        return int(match[1]) if _INT.fullmatch(match[1]) else float(match[1])
-    return _NON_FINITE.get(text, text)
+    """The number in a string such as "tensor(0.31)" or "0.31"; any other string as it is."""
+    if len(text) > 400:
+        return text
+    if text == "null":
+        # How Ray writes a NumPy NaN.
+        return math.nan
+    wrapped = _WRAPPED.fullmatch(text) if text.endswith(")") else None
+    digits = wrapped[1] if wrapped else text
+    if _INT.fullmatch(digits):
+        return int(digits)
+    return float(digits) if _FLOAT.fullmatch(digits) else text
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
@@ -131,7 +138,4 @@ def _node_value(node: ast.expr) -> Any:
     if isinstance(node, ast.Dict):
         pairs = zip(node.keys, node.values, strict=True)
         return {str(_node_value(key)): _node_value(value) for key, value in pairs if key is not None}
-    text = ast.unparse(node)
-    if _INT.fullmatch(text):
-        return int(text)
-    return float(text) if _FLOAT.fullmatch(text) else unwrap(text)
+    return unwrap(ast.unparse(node))

@@ -102,7 +102,7 @@ def blocks(path: Path, problems: Problems) -> Iterator[tuple[int, bytes]]:
 
 
 def edge_line(path: Path, problems: Problems, *, last: bool) -> bytes:
-    """The first or last line that has its newline, without reading the rest."""
+    """The first or last line, without reading the rest; nothing if it has no newline."""
     opened = _open(path, problems)
     if opened is None:
         return b""
@@ -111,7 +111,9 @@ def edge_line(path: Path, problems: Problems, *, last: bool) -> bytes:
     with file:
         while window <= LONGEST_LINE:
             file.seek(max(size - window, 0) if last else 0)
-            lines = file.read(window).split(b"\n")[:-1]
+            *lines, unended = file.read(window).split(b"\n")
+            if last and unended:
+                break
             if len(lines) > last or (lines and window >= size):
                 return lines[-1 if last else 0]
             if window >= size:

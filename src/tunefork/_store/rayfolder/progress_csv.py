@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tunefork._store.rayfolder.cells import TRUTHS, AmbiguousNumber, cell_value, decimal_mark
+from tunefork._store.rayfolder.cells import TEXT_COLUMNS, TRUTHS, AmbiguousNumber, cell_value, decimal_mark
 from tunefork._store.rayfolder.csv_records import Record, plain_name, split_records
 from tunefork._store.rayfolder.lines import Problems
 from tunefork._values import BOOKKEEPING, Row, is_number
@@ -19,9 +19,6 @@ from tunefork._values import BOOKKEEPING, Row, is_number
 Layout: TypeAlias = tuple[str, ...]
 """A name for each cell of a row; "" where it has none."""
 
-_TEXT = frozenset(
-    {"checkpoint_dir_name", "date", "experiment_id", "experiment_tag", "hostname", "node_ip", "trial_id"}
-)
 _COUNTERS = ("training_iteration", "iterations_since_restore")
 
 
@@ -57,7 +54,9 @@ class ProgressCsv:
             if not name or not (columns is None or name in columns or _may_hold(name, cell, columns)):
                 continue
             try:
-                values[name] = cell.strip() or None if name in _TEXT else cell_value(cell, self._decimal)
+                values[name] = (
+                    cell.strip() or None if name in TEXT_COLUMNS else cell_value(cell, self._decimal)
+                )
             except AmbiguousNumber:
                 what = f"{cell!r} in column {name!r} was left out: it could be a fraction or thousands."
                 self._problems.add(self.path, row.line, f"{what} Save the file without thousands separators.")
@@ -121,7 +120,7 @@ class ProgressCsv:
         cells = record.cells
         if header and _fits(header, cells):
             return CsvRow(record.line, header, cells)
-        for layouts in (self._layouts(), [_with_other_checkpoint_mark(header)]):
+        for layouts in (self._layouts(), [_with_other_checkpoint_mark(header, cells)]):
             fitting = [name for name in layouts if len(name) == len(cells) and _fits(name, cells, sure=True)]
             if len(fitting) == 1:
                 return CsvRow(record.line, fitting[0], cells)
@@ -188,14 +187,16 @@ def _is_count(value: Any) -> bool:
     return is_number(value) and value >= 0
 
 
-def _with_other_checkpoint_mark(header: Layout) -> Layout:
+def _with_other_checkpoint_mark(header: Layout, cells: list[str]) -> Layout:
     """The commonest misfit: only one of the first rows before and after a restore saved a checkpoint."""
-    if "should_checkpoint" in header:
-        return tuple(name for name in header if name != "should_checkpoint")
-    if "done" not in header:
+    if "done" not in header or abs(len(cells) - len(header)) != 1:
         return ()
-    index = header.index("done")
-    return (*header[:index], "should_checkpoint", *header[index:])
+    done = header.index("done")
+    if "should_checkpoint" in header:
+        unmarked = tuple(name for name in header if name != "should_checkpoint")
+        return unmarked if done < 2 or cells[done - 2].lower() not in TRUTHS else ()
+    marked = (*header[:done], "should_checkpoint", *header[done:])
+    return marked if done < len(cells) and TRUTHS.get(cells[done].lower()) else ()
 
 
 def _partial_layout(header: Layout, cells: list[str]) -> Layout:

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
-from tunefork._store.rayfolder.cells import unwrap
+from tunefork._store.rayfolder.cells import TEXT_COLUMNS, unwrap
 from tunefork._store.rayfolder.lines import DEEPEST_NESTING, Problems, blocks, decode_text, read_whole
 from tunefork._values import Row, flatten
 
@@ -84,7 +84,7 @@ def _parse_row(line: bytes) -> Row:
 
 def _unwrap_strings(values: Row) -> None:
     for key, value in values.items():
-        if type(value) is str:
+        if type(value) is str and key not in TEXT_COLUMNS:
             values[key] = unwrap(value)
         elif type(value) is dict and key != "config":
             _unwrap_strings(value)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 TRIAL_FILES = ("result.json", "progress.csv", "params.json")
 _STATE_FILE = re.compile(r"experiment_state(-.*)?\.json")
+_TRIAL_NAME = re.compile(r"_(?:[0-9a-f]{5}_\d{5}|[0-9a-f]{8})_\d+_(?:.*_)?\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d$")
 
 
 class RayRun(RunRecord):
@@ -93,7 +94,11 @@ def read_experiment(folder: Path, names: list[str], trial_names: list[str]) -> R
     state = read_state([folder / name for name in names if is_state_file(name)], problems)
     under_pbt = _under_pbt(names, state)
     by_folder = {trial.folder_name: trial for trial in state.trials.values()}
-    present = sorted({*trial_names, *(name for name in names if name in by_folder)})
+    # A trial that never started, or whose folder can't be entered, shows only by its name.
+    others = [
+        name for name in set(names).difference(trial_names) if name in by_folder or _TRIAL_NAME.search(name)
+    ]
+    present = sorted([*trial_names, *(name for name in others if (folder / name).is_dir())])
     trials = [
         RayTrial(folder / name, problems, state=by_folder.get(name), under_pbt=under_pbt) for name in present
     ]

@@ -100,6 +100,9 @@ class RayTrial(TrialRecord):
     def config(self) -> Config:  # type: ignore[override]
         if self.params is not None and not self.under_pbt:
             return self.params
+        # Ray may drop the last rows of result.json too, and with them the last config.
+        if self.population and (recovered := self.population().last_config(self.trial_id)):
+            return recovered
         latest = self._edge_row(last=True).get("config")
         if not isinstance(latest, dict):
             return self.params or {}
