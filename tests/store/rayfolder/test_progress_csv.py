@@ -58,6 +58,7 @@ def test_a_csv_saved_by_a_spreadsheet_gives_the_same_rows(folder, how):
     for path in (file, folder):
         run = open_run(path)
         assert (run.trials[0].rows(), run.problems) == (truth, [])
+        assert [row["eval/acc"] for row in run.trials[0].rows(["eval/acc"])] == [0.125, 0.25, 0.375, 0.5]
 
 
 def test_rows_rounded_by_a_spreadsheet_are_not_counted_twice(folder):
@@ -114,6 +115,14 @@ def test_shifted_columns_are_never_read_under_the_old_names(ray_files):
         (4, None),
     ]
     assert alone.problems[0].startswith(f"{file}:4: the row's 12 cells don't fit the header")
+
+
+@pytest.mark.parametrize("last", ["Total,3,False", "0.75,3,"])
+def test_a_row_of_totals_is_not_a_result(tmp_path, last):
+    (tmp_path / "a.csv").write_text(f"loss,training_iteration,done\n0.5,1,False\n0.25,2,True\n{last}\n")
+    run = open_run(tmp_path / "a.csv")
+    assert [row["loss"] for row in run.trials[0].rows(["loss"])] == [0.5, 0.25]
+    assert "a.csv:4: the row was left out" in run.problems[0]
 
 
 def test_a_stray_quote_costs_one_row(folder):

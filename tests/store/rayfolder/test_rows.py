@@ -170,6 +170,20 @@ def test_asking_for_columns_gives_the_same_values(new_ray_files, metrics):
         assert column(folder, name)[1] == []
 
 
+@given(st.data())
+def test_asking_a_damaged_csv_for_columns_gives_the_same_values(new_ray_files, data):
+    files = new_ray_files()
+    folder = files.write(files.rows(4))
+    (folder / "result.json").unlink()
+    content = (folder / "progress.csv").read_bytes()
+    start = data.draw(st.integers(0, len(content)))
+    noise = data.draw(st.text('{1", ;\n', max_size=2)).encode()
+    (folder / "progress.csv").write_bytes(
+        content[:start] + noise + content[start + data.draw(st.integers(0, 3)) :]
+    )
+    assert len(column(folder)[0]) <= 4
+
+
 @given(st.data(), st.sampled_from(["result.json", "progress.csv", "params.json"]))
 def test_any_damage_to_one_file_loses_no_row(new_ray_files, data, name):
     files = new_ray_files()

@@ -5,14 +5,16 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from tunefork._store.rayfolder.cells import TEXT_COLUMNS, cell_value
 from tunefork._store.rayfolder.lines import LONGEST_LINE, Problems, blocks, decode_text
-from tunefork._values import BOOKKEEPING
+from tunefork._values import BOOKKEEPING, Row
 
 _DELIMITERS = ",;\t|"
+_SUMMARY_LABELS = frozenset({"total", "totals", "grand total", "sum", "average"})
 _MOST_TITLE_LINES = 50
 _MOST_STRAY_QUOTES = 50
 
@@ -30,6 +32,12 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
+def is_summary(cells: list[str]) -> bool:
+    """Whether this is a row of totals or averages, added in a spreadsheet."""
+    label = next((cell for cell in cells if cell.strip()), "")
+    return len(label) < 20 and label.strip(": ").lower() in _SUMMARY_LABELS
+
+
 def split_records(path: Path, problems: Problems) -> tuple[list[Record], str, bool]:
     """The records that aren't blank, the delimiter, and whether another program saved the file."""
     data = b"".join(block for _, block in blocks(path, problems))
@@ -43,6 +51,26 @@ def split_records(path: Path, problems: Problems) -> tuple[list[Record], str, bo
         csv.field_size_limit(LONGEST_LINE)
     records = [record for record in _records(lines, delimiter, path, problems) if _filled(record.cells)]
     return records, delimiter, delimiter != "," or data[:4] != text[:4].encode()[:4]
+
+
+def read_plain_columns(path: Path, columns: Collection[str], problems: Problems) -> list[Row] | None:
+    """Flat rows with only these columns, quickly. None for a file that needs the careful reading."""
+    data = b"".join(block for _, block in blocks(path, problems))
+    if not data.isascii() or not data.endswith(b"\n") or b'"' in data or b"{'" in data:
+        return None
+    lines = data.decode().replace("\r\n", "\n").split("\n")[:-1]
+    header, *table = (line.split(",") for line in lines)
+    if "training_iteration" not in header or any(name != name.strip() for name in header):
+        return None
+    if len(set(header)) < len(header) or any(len(cells) != len(header) for cells in table):
+        return None
+    if table and (is_summary(table[-1]) or ("done" in header and not table[-1][header.index("done")])):
+        return None
+    places = {name: header.index(name) for name in columns if name in header}
+    if not TEXT_COLUMNS.isdisjoint(places) or any(name.startswith("config/") for name in places):
+        return None
+    rows = [{name: cell_value(cells[index]) for name, index in places.items()} for cells in table]
+    return rows if all(type(row.get("training_iteration")) is int for row in rows) else None
 
 
 def _filled(cells: list[str]) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tunefork._store.rayfolder.cells import TEXT_COLUMNS, TRUTHS, AmbiguousNumber, cell_value, decimal_mark
-from tunefork._store.rayfolder.csv_records import Record, plain_name, split_records
+from tunefork._store.rayfolder.csv_records import Record, is_summary, plain_name, split_records
 from tunefork._store.rayfolder.lines import Problems
 from tunefork._values import BOOKKEEPING, Row, is_number
 
@@ -72,6 +72,9 @@ class ProgressCsv:
         header = () if start is None else self._header(records[start])
         for index, record in enumerate(records):
             if index == start:
+                continue
+            if record is records[-1] and is_summary(record.cells):
+                self._report(record, "the row was left out: it is a summary, not a result.")
                 continue
             row = self._fit(record, header)
             if row is None and _is_rays_header(record.cells):
@@ -167,6 +170,8 @@ def _fits(layout: Layout, cells: list[str], *, sure: bool = False) -> bool:
         return False
     if "training_iteration" not in layout:
         return not sure and not all(isinstance(_value(cell), (str, type(None))) for cell in cells)
+    if "done" in layout and not cells[layout.index("done")].strip():
+        return False
     return _anchors_hold(layout, cells, 0, sure=sure or len(cells) > len(layout))
 
 
@@ -230,4 +235,6 @@ def _misfit(record: Record, header: Layout) -> str:
         return f"it has {len(record.cells)} cells, and the header has {len(header)}"
     if "training_iteration" not in header:
         return "it holds no number"
+    if "done" in header and not record.cells[header.index("done")].strip():
+        return "its 'done' is empty, so Ray didn't write it"
     return f"its training_iteration is {record.cells[header.index('training_iteration')][:40]!r}, not a count"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import re
 from collections.abc import Callable, Collection
 from functools import cached_property
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from tunefork._store.rayfolder.attempts import narrowed, redone_rows, repeats_a_step, split_attempts
+from tunefork._store.rayfolder.csv_records import read_plain_columns
 from tunefork._store.rayfolder.lines import Problems, blocks, edge_line, read_whole
 from tunefork._store.rayfolder.merge import STEP, merged_rows, nest
 from tunefork._store.rayfolder.result_json import parse_json, read_columns
@@ -145,12 +147,16 @@ class RayTrial(TrialRecord):
         return merged_rows(self._json, self._csv, self._problems, wanted)
 
     def _unbroken_rows(self, columns: Collection[str]) -> list[Row] | None:
-        """The quick way, for a trial whose `result.json` has each step once and as many rows as its CSV."""
-        rows = read_columns(self._json, {STEP, *columns}, self._problems) if self._json else None
-        if not rows or [row.get(STEP) for row in rows] != list(range(1, len(rows) + 1)):
-            return None
-        lines = sum(block.count(b"\n") for _, block in blocks(self._csv, self._problems)) if self._csv else 0
-        return rows if lines == len(rows) + 1 or not (self._csv and self._csv.exists()) else None
+        """The quick way, where one file has each step once and the other can add nothing."""
+        wanted = {STEP, *columns}
+        rows = read_columns(self._json, wanted, self._problems) if self._json else []
+        if self._csv and rows == []:
+            rows = read_plain_columns(self._csv, wanted, self._problems)
+        elif self._csv and rows:
+            lines = sum(block.count(b"\n") for _, block in blocks(self._csv, self._problems))
+            if lines != len(rows) + 1 and os.path.exists(self._csv):
+                return None
+        return rows if rows and [row.get(STEP) for row in rows] == list(range(1, len(rows) + 1)) else None
 
     def rows(self, columns: Collection[str] | None = None) -> list[Row]:
         if columns is not None and (rows := self._unbroken_rows(columns)):
