@@ -1,1 +1,45 @@
-"""tunefork: a hyperparameter tuner with Ray Tune's API."""
+"""tunefork: a hyperparameter tuner with Ray Tune's API. Run searches with `tunefork.tune`; read them with `load`."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tunefork._version import __version__
+
+if TYPE_CHECKING:
+    from tunefork._analysis.experiment import Experiment, load
+    from tunefork._analysis.schedule import Schedule
+    from tunefork._runner.runtime import cluster_resources, init, is_initialized, shutdown
+
+__all__ = [
+    "Experiment",
+    "Schedule",
+    "__version__",
+    "cluster_resources",
+    "init",
+    "is_initialized",
+    "load",
+    "shutdown",
+]
+
+# Every worker and command imports this package, so it loads nothing until it is asked.
+_HOMES = {
+    "Experiment": "_analysis.experiment",
+    "load": "_analysis.experiment",
+    "Schedule": "_analysis.schedule",
+    "cluster_resources": "_runner.runtime",
+    "init": "_runner.runtime",
+    "is_initialized": "_runner.runtime",
+    "shutdown": "_runner.runtime",
+}
+_FRONTS = ("air", "lightning", "train", "tune")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        if name in _FRONTS:
+            return import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module 'tunefork' has no attribute {name!r}")

@@ -53,7 +53,9 @@ class Checkpoint:
 
         path = os.path.join(self.path, _DICT)
         if not os.path.exists(path):
-            raise OptionError(f"{self.path} was not made by Checkpoint.from_dict. Use as_directory() to read it.")
+            raise OptionError(
+                f"{self.path} was not made by Checkpoint.from_dict. Use as_directory() to read it."
+            )
         with open(path, "rb") as file:
             data: dict[str, Any] = pickle.load(file)
         return data

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import Literal, TypeAlias
 
 from tunefork._core import events
 from tunefork._core.decisions import Continue, Decision, Pause, Restart, Stop
@@ -23,17 +24,23 @@ from tunefork._core.verdict import Judge
 from tunefork._errors import OptionError
 from tunefork._values import Row
 
+Retake: TypeAlias = Literal["resume", "restart", "skip"]
+
 
 class Engine:
     def __init__(self, created: events.Created, rules: Rules, namer: Namer) -> None:
         self.rules = rules
         self.state = State(created)
-        self.search = Search(rules.space, rules.metric, rules.mode, created.seed, rules.num_samples, self.state)
+        self.search = Search(
+            rules.space, rules.metric, rules.mode, created.seed, rules.num_samples, self.state
+        )
         self.outbox: list[events.Event] = []
         self.proposals = Proposals(self.search, rules, namer)
         self._scheduler = rules.scheduler
         self._judge = Judge(self.search, rules)
-        self.objective = ObjectiveWatch(self.search, self._judge.objectives, self._judge.others, rules.check_metric)
+        self.objective = ObjectiveWatch(
+            self.search, self._judge.objectives, self._judge.others, rules.check_metric
+        )
         self._retention = Retention(rules.keep, rules.metric, rules.mode)
         self._said: set[tuple[str, str]] = set()
         self._refusals: dict[str, str] = {}
@@ -44,8 +51,27 @@ class Engine:
         for trial in list(self.state.running.values()):
             self.end_attempt(trial, self.state.time, "interrupted")
         planned = None if math.isinf(self.search.planned) else int(self.search.planned)
+        asked = self.rules.most_trials or self.rules.num_samples
         self.objective.fault = None
-        self.record(events.RunStarted(now, self.rules.num_samples, planned, self.rules.time_budget_s))
+        self.record(events.RunStarted(now, asked, planned, self.rules.time_budget_s))
+
+    def take_up(self, unfinished: Retake, errored: Retake) -> None:
+        """In a resumed run, decide what becomes of the trials that earlier drivers left."""
+        by_status = self.state.by_status
+        left = [*by_status["INTERRUPTED"].values(), *self.state.pending.values(), *self.state.paused.values()]
+        if unfinished == "skip" and left:
+            stop = Stop("it was unfinished, and the restore left it out", early=False)
+            self.record(events.Decided({trial.trial_id: stop for trial in left}))
+        retaken = {
+            "resume": list(by_status["INTERRUPTED"].values()),
+            "restart": [trial for trial in left if trial.attempt],
+            "skip": [],
+        }
+        failed = [] if errored == "skip" else list(by_status["ERROR"].values())
+        # Each goes to the front of the queue.
+        for trial in reversed([*retaken[unfinished], *failed]):
+            retake = errored if trial.status == "ERROR" else unfinished
+            self.record(events.Requeued(trial.trial_id, from_scratch=retake == "restart"))
 
     def next_trial(self) -> Trial | None:
         """The trial that should have a free slot, or None. It stays pending until `start_attempt`."""
@@ -90,7 +116,14 @@ class Engine:
         """Whether the trial's latest result fails it."""
         return trial.trial_id in self._refusals
 
-    def end_attempt(self, trial: Trial, now: float, outcome: events.Outcome, error: str | None = None) -> None:
+    def end_attempt(
+        self,
+        trial: Trial,
+        now: float,
+        outcome: events.Outcome,
+        error: str | None = None,
+        may_retry: bool = True,
+    ) -> None:
         refusal = self._refusals.pop(trial.trial_id, None)
         if refusal:
             outcome, error = "failed", refusal
@@ -98,7 +131,7 @@ class Engine:
             # Ranks and cleanup code often crash while an attempt that was told to end comes down.
             outcome, error = "finished", None
         limit = self.rules.max_failures
-        retry = outcome == "failed" and not refusal and (limit < 0 or trial.failures < limit)
+        retry = outcome == "failed" and may_retry and not refusal and (limit < 0 or trial.failures < limit)
         self.record(events.AttemptEnded(trial.trial_id, now, outcome, error, retry))
 
     def stop_reason(self, now: float) -> str | None:

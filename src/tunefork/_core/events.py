@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tunefork._core.decisions import Decision
 
@@ -34,9 +34,10 @@ class Created(_Event, tag="tunefork"):
     space: dict[str, dict[str, Any]]
     metric: str | None = None
     mode: Mode | None = None
-    scheduler: dict[str, Any] = {}
+    scheduler: dict[str, Any] = field(default_factory=dict)
     """Its "name", and its "arguments" as JSON."""
-    searcher: dict[str, Any] = {}
+    searcher: dict[str, Any] = field(default_factory=dict)
+    repeats: int = 1
 
 
 class RunStarted(_Event, tag="run-started"):

@@ -20,7 +20,9 @@ _NEVER_REPORTED = (
 class ObjectiveWatch:
     """Gives a fault only while no trial has ever reported the objective, so it never stops a sound run."""
 
-    def __init__(self, search: Search, objectives: Iterable[str], others: dict[str, str], strict: bool) -> None:
+    def __init__(
+        self, search: Search, objectives: Iterable[str], others: dict[str, str], strict: bool
+    ) -> None:
         """`others` maps further names, which are only warned of, to what uses them."""
         self._search = search
         self._objectives = list(dict.fromkeys(objectives))
@@ -53,7 +55,14 @@ class ObjectiveWatch:
     def on_normal_end(self, trial: Trial) -> None:
         if not trial.row_count:
             self._on_silent_end(trial)
-        elif self._unseen and self._strict:
+            return
+        for name, user in self._others.items():
+            names = sorted(trial.latest.keys() - BOOKKEEPING)
+            if name not in self._suspected:
+                self._suspected.add(name)
+                text = f"{user} {name!r}, but trial {trial.trial_id} ended and had reported only: {listed(names)}."
+                self._search.warn("metric", text, trial)
+        if self._unseen and self._strict:
             name = next(name for name in self._objectives if name in self._unseen)
             names = sorted(trial.latest.keys() - BOOKKEEPING)
             near = near_matches(name, names)
@@ -65,10 +74,10 @@ class ObjectiveWatch:
             )
 
     def _on_silent_end(self, trial: Trial) -> None:
-        if not self._unseen:
+        if not self._unseen - BOOKKEEPING:
             return
         self._silent += 1
-        wanted = listed(map(repr, sorted(self._unseen)))
+        wanted = listed(map(repr, sorted(self._unseen - BOOKKEEPING)))
         if self._silent == 1:
             text = f"Trial {trial.trial_id} ended and never reported a result, so there is no {wanted} yet. "
             self._search.warn("metric", text + _NEVER_REPORTED, trial)

@@ -42,9 +42,12 @@ class Proposals:
         self._open: dict[str, _Suggestion] = {}
         self._newest: str | None = None
         self._first_seed = int(stream(search.seed, "seeds").random() * _SEEDS)
-        self.searcher._start(search)
+        if not rules.searcher_started:
+            self.searcher._start(search)
         if rules.num_samples >= 0:
             search.planned = self.searcher._total(rules.num_samples) * rules.repeats
+            if rules.most_trials and search.planned == rules.num_samples * rules.repeats:
+                search.planned = rules.most_trials
 
     def propose(self) -> TrialCreated | None:
         """The next trial, or None when the searcher has none now."""
@@ -73,7 +76,9 @@ class Proposals:
         # The modulus is prime, so no two trials of a run share a seed.
         seed = (self._first_seed + index * _SEED_STRIDE) % _SEEDS
         name, tag, folder = self._namer(trial_id, index, config)
-        return TrialCreated(trial_id, config, seed, name, tag, folder, group if self._rules.repeats > 1 else None)
+        return TrialCreated(
+            trial_id, config, seed, name, tag, folder, group if self._rules.repeats > 1 else None
+        )
 
     def on_created(self, trial: Trial, replaying: bool) -> None:
         key = trial.group or trial.trial_id

@@ -26,12 +26,16 @@ class Rules:
     space: Config
     searcher: Searcher
     scheduler: Scheduler
+    searcher_started: bool = False
+    """Whether the searcher comes from a snapshot, and so has been set up already."""
     metric: str | None = None
     mode: Mode | None = None
     seed: int = 0
     num_samples: int = 1
     """-1 means no limit."""
     repeats: int = 1
+    most_trials: int | None = None
+    """Cuts the last config's repeats short. It is not applied to a grid."""
     repeat_key: str | None = None
     """A config key that tells each repeat its number."""
     max_running: int | None = None

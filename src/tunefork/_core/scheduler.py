@@ -23,6 +23,8 @@ class Scheduler(Part):
     mode: Mode | None = None
     time_attr: str = "training_iteration"
     needs_metric = True
+    requires_attrs = False
+    """Whether to stop the search, rather than warn, when `time_attr` is never reported."""
     search: Search
 
     def __init__(

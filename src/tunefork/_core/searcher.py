@@ -25,7 +25,9 @@ class Searcher(Part):
         if any(each not in (None, "min", "max", "obs") for each in modes):
             raise OptionError(f'{type(self).__name__} has mode={mode!r}. Use "min" or "max".')
         if metric and mode and len(metric if isinstance(metric, list) else [metric]) != len(modes):
-            raise OptionError(f"{type(self).__name__} needs one mode for each metric, not {metric} and {mode}.")
+            raise OptionError(
+                f"{type(self).__name__} needs one mode for each metric, not {metric} and {mode}."
+            )
         self._metric, self._mode = metric, mode
 
     @property
@@ -44,7 +46,9 @@ class Searcher(Part):
     def mode(self, mode: Any) -> None:
         self._mode = mode
 
-    def set_search_properties(self, metric: str | None, mode: str | None, config: Config, **spec: Any) -> bool:
+    def set_search_properties(
+        self, metric: str | None, mode: str | None, config: Config, **spec: Any
+    ) -> bool:
         """Take the tuner's objective and search space. Return False to say that the space is not used."""
         return False
 

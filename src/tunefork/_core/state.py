@@ -30,7 +30,8 @@ class State:
         self.end: events.RunEnded | None = None
         self.trials: dict[str, Trial] = {}
         self.by_status: dict[Status, OrderedDict[str, Trial]] = {
-            status: OrderedDict() for status in ("PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR", "INTERRUPTED")
+            status: OrderedDict()
+            for status in ("PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR", "INTERRUPTED")
         }
         """Each in the order of arrival."""
         self.pending, self.running = self.by_status["PENDING"], self.by_status["RUNNING"]
@@ -117,7 +118,14 @@ class State:
 
     def _create(self, event: events.TrialCreated) -> None:
         trial = Trial(
-            event.trial, len(self.trials), event.config, event.seed, event.name, event.tag, event.folder, event.group
+            event.trial,
+            len(self.trials),
+            event.config,
+            event.seed,
+            event.name,
+            event.tag,
+            event.folder,
+            event.group,
         )
         self.trials[trial.trial_id] = self.pending[trial.trial_id] = trial
 
@@ -128,7 +136,9 @@ class State:
         start = origin.clock if origin else Clock()
         if origin:
             origin.users += 1
-        trial.attempt = Attempt(trial, trial.config, origin, trial.era, event.time, event.threads, start, start.copy())
+        trial.attempt = Attempt(
+            trial, trial.config, origin, trial.era, event.time, event.threads, start, start.copy()
+        )
         trial.error = None
         self.time = event.time
         self._move(trial, "RUNNING")

@@ -29,9 +29,11 @@ class Judge:
         scheduler.start()
         wanted = rules.searcher.metric
         names = [search.metric, self._metric, *(wanted if isinstance(wanted, list) else [wanted])]
+        names += [scheduler.time_attr] if scheduler.requires_attrs else []
         self.objectives: list[str] = [name for name in names if name]
         self.others = dict.fromkeys(rules.stop_at, "The stop condition waits for")
-        self.others[scheduler.time_attr] = "The scheduler counts time by"
+        if not scheduler.requires_attrs:
+            self.others[scheduler.time_attr] = "The scheduler counts time by"
         if rules.keep.score:
             self.others[rules.keep.score] = "Checkpoints are ranked by"
 
@@ -46,7 +48,9 @@ class Judge:
             stopped = self._ask_stopper(trial, event, row)
             scheduled = self._ask_scheduler(trial, row, replaying=False)
             decision = self._limit(row) or stopped or scheduled
-        save = self._rules.saves_on_demand and not trial.checkpointed and self._wants_save(trial, decision, row)
+        save = (
+            self._rules.saves_on_demand and not trial.checkpointed and self._wants_save(trial, decision, row)
+        )
         return None if isinstance(decision, Continue) else decision, save
 
     def replay(self, trial: Trial, event: Reported, row: Row) -> None:

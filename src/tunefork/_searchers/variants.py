@@ -62,7 +62,9 @@ def checked_points(points: object) -> list[Config]:
     if points is None:
         return []
     if not isinstance(points, (list, tuple)) or not all(isinstance(point, dict) for point in points):
-        raise OptionError(f"points_to_evaluate must be a list of configs, such as [{{'lr': 0.1}}], not {points!r}.")
+        raise OptionError(
+            f"points_to_evaluate must be a list of configs, such as [{{'lr': 0.1}}], not {points!r}."
+        )
     return list(points)
 
 

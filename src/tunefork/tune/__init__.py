@@ -1,1 +1,91 @@
-"""Ray Tune's API."""
+"""Ray Tune's API: `from tunefork import tune`."""
+
+from tunefork._checkpoint import Checkpoint
+from tunefork._core.stopper import Stopper
+from tunefork._errors import MetricError, TuneError
+from tunefork._worker.context import TuneContext
+from tunefork._worker.session import get_checkpoint, get_context
+from tunefork._worker.trainable import Trainable
+from tunefork.tune import schedulers, search
+from tunefork.tune._callbacks import Callback
+from tunefork.tune._configs import CheckpointConfig, FailureConfig, RunConfig, SyncConfig, TuneConfig
+from tunefork.tune._in_trial import (
+    checkpoint_dir,
+    get_trial_dir,
+    get_trial_id,
+    get_trial_name,
+    get_trial_resources,
+    is_session_enabled,
+    report,
+)
+from tunefork.tune._reporters import CLIReporter, JupyterNotebookReporter
+from tunefork.tune._resources import PlacementGroupFactory
+from tunefork.tune._results import ExperimentAnalysis, Result, ResultGrid
+from tunefork.tune._run import run
+from tunefork.tune._spaces import (
+    choice,
+    grid_search,
+    lograndint,
+    loguniform,
+    qlograndint,
+    qloguniform,
+    qrandint,
+    qrandn,
+    quniform,
+    randint,
+    randn,
+    sample_from,
+    uniform,
+)
+from tunefork.tune._trainables import register_trainable, with_parameters, with_resources
+from tunefork.tune._tuner import Tuner
+
+__all__ = [
+    "CLIReporter",
+    "Callback",
+    "Checkpoint",
+    "CheckpointConfig",
+    "ExperimentAnalysis",
+    "FailureConfig",
+    "JupyterNotebookReporter",
+    "MetricError",
+    "PlacementGroupFactory",
+    "Result",
+    "ResultGrid",
+    "RunConfig",
+    "Stopper",
+    "SyncConfig",
+    "Trainable",
+    "TuneConfig",
+    "TuneContext",
+    "TuneError",
+    "Tuner",
+    "checkpoint_dir",
+    "choice",
+    "get_checkpoint",
+    "get_context",
+    "get_trial_dir",
+    "get_trial_id",
+    "get_trial_name",
+    "get_trial_resources",
+    "grid_search",
+    "is_session_enabled",
+    "lograndint",
+    "loguniform",
+    "qlograndint",
+    "qloguniform",
+    "qrandint",
+    "qrandn",
+    "quniform",
+    "randint",
+    "randn",
+    "register_trainable",
+    "report",
+    "run",
+    "sample_from",
+    "schedulers",
+    "search",
+    "uniform",
+    "with_parameters",
+    "with_resources",
+]

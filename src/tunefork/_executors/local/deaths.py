@@ -1,0 +1,43 @@
+"""Explains the end of a process that left no traceback."""
+
+from __future__ import annotations
+
+import os
+import signal
+
+_TAIL_BYTES = 4000
+_CAUSES = {
+    "SIGKILL": "The likely cause is that the machine ran out of memory. Run fewer trials at once "
+    "(max_concurrent_trials), or use a smaller batch or model.",
+    "SIGSEGV": "A compiled library crashed.",
+    "SIGBUS": "The likely cause is that shared memory (/dev/shm) is full, as data loaders can make it.",
+}
+
+
+def was_terminated(code: int | str) -> bool:
+    return code in (-signal.SIGTERM, 128 + signal.SIGTERM)
+
+
+def explain(code: int | str, log: str) -> str:
+    """`code` is an exit code, negative for a signal, or the reason why there is none."""
+    if isinstance(code, str):
+        return f"WorkerDied: the trial has no process: {code}."
+    if code < 0 or was_terminated(code):
+        number = -code if code < 0 else code - 128
+        name = signal.Signals(number).name if number in set(signal.Signals) else "a signal"
+        ending = f"was killed by {name} (signal {number}). {_CAUSES.get(name, '')}".rstrip()
+    else:
+        ending = f"exited with code {code} before the trainable had returned."
+    tail = _tail(log)
+    return (
+        f"The end of its standard error:\n{tail}\n" if tail else ""
+    ) + f"WorkerDied: the trial's process {ending}"
+
+
+def _tail(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(os.path.getsize(path) - _TAIL_BYTES, 0))
+            return file.read().decode(errors="replace").strip()
+    except OSError:
+        return ""

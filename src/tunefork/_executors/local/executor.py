@@ -1,0 +1,252 @@
+"""The local executor: it follows each attempt from its start to the end of its last process."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+import socket
+import tempfile
+import time
+from collections import deque
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tunefork._errors import OptionError
+from tunefork._executors.executor import Ended, Message, Notice, Report, Stored
+from tunefork._executors.local import deaths
+from tunefork._executors.local.launchers import Launcher, Site, launcher_for
+from tunefork._executors.local.machine import Slots
+from tunefork._executors.local.switchboard import Caller, Switchboard
+from tunefork._store import checkpoints
+from tunefork._worker.job import Job, packed, write_job
+from tunefork._worker.protocol import Assignment, Reply, Resources
+from tunefork._worker.surroundings import threads_for
+
+_CLEANUP_SECONDS = 30.0
+"""For a trainable that is unwinding, to run its `finally` blocks and exit handlers."""
+_GRACE_SECONDS = 2.0
+"""For processes that may be waiting on a rank that is gone."""
+_SIGTERM_SECONDS = 1.0
+_LONGEST_SOCKET_FOLDER = 70
+
+
+@dataclass(slots=True, eq=False)
+class _Attempt:
+    key: str
+    assignment: Assignment
+    since: float
+    """When its current step began."""
+    pid: int = 0
+    reported: bool = False
+    read: bool = False
+    waiting: deque[tuple[Caller, tuple[Any, ...]]] = field(default_factory=deque)
+    """Calls that need an answer. Only the first has been passed on."""
+    over: bool = False
+    stopped: bool = False
+    done: bool = False
+    failure: tuple[str, bool] | None = None
+    exit: int | str | None = None
+
+
+class LocalExecutor:
+    def __init__(self, job: Job, slots: Slots, node_address: str = "127.0.0.1") -> None:
+        self._job, self._slots = job, slots
+        self._host = (socket.gethostname(), node_address)
+        self._by_key: dict[str, _Attempt] = {}
+        self._by_trial: dict[str, _Attempt] = {}
+        self._deadlines: dict[_Attempt, float] = {}
+        self._messages: list[Message] = []
+        self._started = 0
+        self._scratch = ""
+        self._board: Switchboard | None = None
+        self._launcher: Launcher | None = None
+
+    def check(self, resources: Resources) -> None:
+        self._slots.check(resources)
+
+    def open(self, resources: Resources) -> None:
+        too_long = len(tempfile.gettempdir()) > _LONGEST_SOCKET_FOLDER and os.path.isdir("/tmp")
+        self._scratch = tempfile.mkdtemp(prefix="tunefork-", dir="/tmp" if too_long else None)
+        try:
+            board = self._board = Switchboard(self._scratch, self._on_message)
+            threads = threads_for(resources.threads)
+            self._site = Site(self._job, self._job_file, board, self._scratch, threads, self._on_exit)
+            self._launcher = launcher_for(self._site)
+        except BaseException:
+            self.close()
+            raise
+
+    def has_room(self, resources: Resources) -> bool:
+        return self._slots.has_room(resources)
+
+    def start(self, assignment: Assignment) -> None:
+        assert self._launcher
+        if self._launcher.broken:
+            self._launcher = launcher_for(self._site, may_fork_driver=False)
+        gpus = self._slots.take(assignment.trial_id, assignment.resources)
+        environment = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), **assignment.environment}
+        self._started += 1
+        key = str(self._started)
+        attempt = _Attempt(
+            key, packed(replace(assignment, environment=environment), self._job), time.monotonic()
+        )
+        self._by_key[key] = self._by_trial[assignment.trial_id] = attempt
+        self._launcher.start(key, attempt.assignment)
+
+    def poll(self, timeout: float) -> list[Message]:
+        assert self._board and self._launcher
+        if self._deadlines:
+            timeout = max(min(timeout, min(self._deadlines.values()) - time.monotonic()), 0)
+        self._board.poll(0 if self._messages else timeout)
+        self._launcher.collect()
+        if self._deadlines:
+            self._enforce_deadlines()
+        messages, self._messages = self._messages, []
+        return messages
+
+    def answer(self, trial_id: str, reply: Reply) -> None:
+        attempt = self._by_trial.get(trial_id)
+        if attempt is None or not attempt.waiting:
+            return
+        caller, call = attempt.waiting.popleft()
+        caller.send(tuple(reply))
+        attempt.since = time.monotonic()
+        if not reply.go_on and not reply.save:
+            attempt.over = True
+            unwinds = call[0] == "saved" or call[3]
+            self._limit(attempt, _CLEANUP_SECONDS if unwinds else _GRACE_SECONDS)
+        elif attempt.waiting:
+            self._pass_on(attempt)
+
+    def stop(self, trial_id: str) -> None:
+        assert self._launcher
+        attempt = self._by_trial.get(trial_id)
+        if attempt and not attempt.stopped:
+            attempt.stopped = attempt.over = True
+            self._messages = [m for m in self._messages if m.trial_id != trial_id or isinstance(m, Ended)]
+            self._launcher.end(attempt.key, gently=True)
+            self._limit(attempt, _GRACE_SECONDS)
+
+    def wake(self) -> None:
+        if self._board:
+            self._board.wake()
+
+    def now(self) -> float:
+        return time.time()
+
+    def close(self) -> None:
+        if self._launcher:
+            self._launcher.close()
+        if self._board:
+            self._board.close()
+        self._launcher = self._board = None
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _job_file(self) -> str:
+        """Written when first needed: a fork needs none, and the job may hold a large data set."""
+        path = os.path.join(self._scratch, "job")
+        if not os.path.exists(path):
+            with open(path + ".new", "wb") as file:
+                write_job(self._job, file)
+            os.rename(path + ".new", path)
+        return path
+
+    def _on_message(self, caller: Caller, message: tuple[Any, ...]) -> None:
+        kind = message[0]
+        if kind == "hello":
+            _, caller.attempt, caller.pid, main = message
+        attempt = self._by_key.get(caller.attempt)
+        if attempt is None:
+            caller.socket.shutdown(socket.SHUT_WR)
+        elif kind in ("report", "saved"):
+            self._on_call(attempt, caller, message)
+        elif kind == "hello" and main:
+            attempt.pid = caller.pid
+        elif kind == "started" and caller.pid == attempt.pid:
+            attempt.since = time.monotonic()
+        elif kind == "done":
+            attempt.done = True
+            self._limit(attempt, _CLEANUP_SECONDS)
+        elif kind == "failed":
+            _, text, out_of_room, main = message
+            attempt.failure = attempt.failure or (text, out_of_room)
+            self._limit(attempt, _CLEANUP_SECONDS if main else _GRACE_SECONDS)
+        elif kind == "read":
+            attempt.read = True
+        elif kind == "notice":
+            self._messages.append(Notice(attempt.assignment.trial_id, *message[1:]))
+        elif kind == "assignment":
+            caller.send(attempt.assignment)
+        elif kind == "job":
+            try:
+                caller.send((self._job_file(), None))
+            except OptionError as error:
+                caller.send((None, str(error)))
+
+    def _on_call(self, attempt: _Attempt, caller: Caller, call: tuple[Any, ...]) -> None:
+        if attempt.over:
+            # It has caught the exception that should have ended it, and trains on.
+            if staged := call[2 if call[0] == "report" else 1]:
+                checkpoints.discard(staged)
+            caller.send(tuple(Reply(go_on=False)))
+            self._limit(attempt, _GRACE_SECONDS)
+            return
+        attempt.waiting.append((caller, call))
+        if len(attempt.waiting) == 1:
+            self._pass_on(attempt)
+
+    def _pass_on(self, attempt: _Attempt) -> None:
+        caller, call = attempt.waiting[0]
+        assignment = attempt.assignment
+        if call[0] == "saved":
+            self._messages.append(Stored(assignment.trial_id, call[1]))
+            return
+        report = Report(assignment.trial_id, call[1], time.monotonic() - attempt.since, call[2])
+        if not attempt.reported:
+            attempt.reported = True
+            report.process = (attempt.pid or caller.pid, *self._host)
+            report.unread = assignment.checkpoint is not None and not attempt.read
+        self._messages.append(report)
+
+    def _limit(self, attempt: _Attempt, seconds: float) -> None:
+        self._deadlines[attempt] = min(self._deadlines.get(attempt, math.inf), time.monotonic() + seconds)
+
+    def _enforce_deadlines(self) -> None:
+        assert self._launcher
+        now = time.monotonic()
+        for attempt in [attempt for attempt, deadline in self._deadlines.items() if deadline <= now]:
+            del self._deadlines[attempt]
+            if attempt.exit is None:
+                self._launcher.end(attempt.key, gently=False)
+            else:
+                self._finish(attempt)
+
+    def _on_exit(self, key: str, code: int | str) -> None:
+        assert self._board
+        self._board.hang_up(key)
+        attempt = self._by_key[key]
+        attempt.exit = code
+        if deaths.was_terminated(code) and not attempt.over:
+            # A batch scheduler signals every process of a job. If the driver is next, this is no failure.
+            self._limit(attempt, _SIGTERM_SECONDS)
+        else:
+            self._finish(attempt)
+
+    def _finish(self, attempt: _Attempt) -> None:
+        assignment = attempt.assignment
+        trial_id = assignment.trial_id
+        del self._by_key[attempt.key], self._by_trial[trial_id]
+        self._deadlines.pop(attempt, None)
+        self._slots.release(trial_id)
+        if attempt.failure and not attempt.stopped:
+            ended = Ended(trial_id, "failed", *attempt.failure)
+        elif attempt.stopped:
+            ended = Ended(trial_id, "interrupted")
+        elif attempt.done or attempt.over:
+            ended = Ended(trial_id, "finished")
+        else:
+            assert attempt.exit is not None
+            log = os.path.join(assignment.folder, self._job.logs[1])
+            ended = Ended(trial_id, "failed", deaths.explain(attempt.exit, log))
+        self._messages.append(ended)

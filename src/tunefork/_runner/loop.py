@@ -1,0 +1,292 @@
+"""The one loop: a message goes to the engine, its events to the journal, and only then the answer back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from tunefork._core import events
+from tunefork._core.engine import Engine
+from tunefork._core.rows import row_of
+from tunefork._core.state import advance
+from tunefork._core.trial import Trial
+from tunefork._errors import OptionError
+from tunefork._executors.executor import Ended, Executor, Message, Notice, Report, Stored
+from tunefork._runner.observer import Ending, Observer
+from tunefork._store.storage import Storage
+from tunefork._values import Config, Row, finite
+from tunefork._worker.metrics import plain_metrics
+from tunefork._worker.protocol import Assignment, Reply, Resources
+from tunefork._worker.surroundings import threads_for
+
+_LAST_STEP_SECONDS = 5.0
+"""How long a class trainable may take to finish its step and save, when the whole search is stopped."""
+
+
+class StorageError(Exception):
+    """The run can't record anything more."""
+
+
+class Runner:
+    def __init__(
+        self,
+        engine: Engine,
+        storage: Storage,
+        executor: Executor,
+        resources: Resources | Callable[[Config], Resources],
+        observers: Sequence[Observer] = (),
+        experiment: str = "",
+        tick: float = 0.5,
+    ) -> None:
+        self._engine, self._state, self._rules = engine, engine.state, engine.rules
+        self._storage, self._executor = storage, executor
+        self._resources_for = resources if callable(resources) else None
+        self._usual = Resources(cpu=0) if callable(resources) else resources
+        self._observers = observers
+        self._editors = [observer for observer in observers if observer.edits]
+        self._experiment, self._tick = experiment, tick
+        self._ending: Ending | None = None
+        self._interruption: str | None = None
+        self._deadlines: dict[str, float] = {}
+        self._stopping: dict[str, str | None] = {}
+        """Attempts that are being ended from outside, each with the error that fails it, if any."""
+        self._changed = True
+
+    def interrupt(self, cause: str) -> None:
+        """Stop in good order, leaving the running trials to be resumed. Safe in a signal handler."""
+        self._interruption = cause
+        self._executor.wake()
+
+    def run(self) -> Ending:
+        """The executor must be open, and the engine begun."""
+        ending = Ending("crashed")
+        started = []
+        try:
+            self._store()
+            for observer in self._observers:
+                observer.on_start(self._engine.search, self._executor.now())
+                started.append(observer)
+            self._loop()
+            self._guarded(self._storage.flush)
+            ending = self._ending or Ending("finished")
+            self._engine.record(events.RunEnded(self._executor.now(), ending.reason))
+            self._commit()
+            return ending
+        finally:
+            self._executor.close()
+            for observer in started:
+                observer.on_end(ending, self._executor.now())
+
+    def _loop(self) -> None:
+        executor = self._executor
+        next_tick = executor.now() + self._tick
+        while True:
+            now = executor.now()
+            if now >= next_tick:
+                next_tick, self._changed = now + self._tick, True
+                self._guarded(self._storage.flush)
+                for observer in self._observers:
+                    observer.on_tick(now)
+            self._consider_ending(now)
+            waits = False
+            if self._changed and not self._ending:
+                waits = self._fill()
+            if not self._state.running and not waits:
+                return
+            for message in executor.poll(max(min(next_tick, self._next_deadline(now)) - now, 0)):
+                self._handle(message)
+
+    def _consider_ending(self, now: float) -> None:
+        if self._interruption:
+            self._halt(Ending("interrupted", self._interruption))
+        elif self._engine.objective.fault:
+            self._halt(Ending("metric", self._engine.objective.fault))
+        elif not self._ending and (reason := self._engine.stop_reason(now)):
+            self._ending = Ending("stopped", reason)
+            self._engine.stop_all(reason)
+            self._commit()
+            patience = _LAST_STEP_SECONDS if self._rules.checkpoint_at_end else 0
+            self._deadlines = dict.fromkeys(self._state.running, now + patience)
+        for trial_id in [trial_id for trial_id, deadline in self._deadlines.items() if deadline <= now]:
+            error = None if self._ending else _timed_out(self._rules.trial_timeout_s)
+            self._stop(trial_id, error)
+
+    def _halt(self, ending: Ending) -> None:
+        if self._ending is None or (self._ending.reason == "stopped" and ending.reason != "stopped"):
+            self._ending = ending
+            for trial in self._state.running.values():
+                # One that is ending anyway may finish its cleanup, unless the user wants out now.
+                if trial.decision is None or ending.reason == "interrupted":
+                    self._stop(trial.trial_id, None)
+
+    def _stop(self, trial_id: str, error: str | None) -> None:
+        self._deadlines.pop(trial_id, None)
+        if trial_id not in self._stopping:
+            self._stopping[trial_id] = error
+            self._executor.stop(trial_id)
+
+    def _next_deadline(self, now: float) -> float:
+        budget = self._rules.time_budget_s
+        end = math.inf if budget is None or self._ending else now + budget - self._state.elapsed(now)
+        return min(end, *self._deadlines.values()) if self._deadlines else end
+
+    def _fill(self) -> bool:
+        """Start what there is room for. True when there is work that waits for room."""
+        self._changed = False
+        engine, executor = self._engine, self._executor
+        # A searcher is asked only once its trial can start, so that it has heard all it can.
+        while executor.has_room(self._usual) or not self._state.running:
+            trial = engine.next_trial()
+            self._commit()
+            if trial is None:
+                if not self._state.running and engine.search.unborn:
+                    engine.warn(
+                        "search", "The searcher has no more configs to offer, so the search ends here."
+                    )
+                    self._commit()
+                return False
+            resources, refusal = self._needs(trial)
+            if not refusal and not executor.has_room(resources):
+                return True
+            self._start(trial, resources, refusal)
+            if self._ending or self._interruption:
+                break
+        return bool(self._interruption)
+
+    def _needs(self, trial: Trial) -> tuple[Resources, str | None]:
+        if self._resources_for is None:
+            return self._usual, None
+        try:
+            resources = self._resources_for(trial.config)
+            self._executor.check(resources)
+        except OptionError as error:
+            if not any(other.attempt for other in self._state.trials.values()):
+                raise
+            return self._usual, f"OptionError: {error}"
+        return resources, None
+
+    def _start(self, trial: Trial, resources: Resources, refusal: str | None) -> None:
+        now, origin, threads = self._executor.now(), trial.origin, threads_for(resources.threads)
+        self._engine.start_attempt(trial, now, threads)
+        self._commit()
+        if refusal:
+            self._on_ended(Ended(trial.trial_id, "failed", refusal), may_retry=False)
+            return
+        if self._rules.trial_timeout_s is not None:
+            self._deadlines[trial.trial_id] = now + self._rules.trial_timeout_s - trial.seconds
+        folder = self._storage.trial_path(trial)
+        assignment = Assignment(
+            trial.trial_id, trial.name, self._experiment, folder, trial.config, trial.seed, threads, resources
+        )
+        if origin:
+            assignment.checkpoint = self._storage.checkpoint_path(origin)
+            assignment.step, assignment.trained_with = origin.clock.step, origin.attempt.config
+        self._executor.start(assignment)
+
+    def _handle(self, message: Message) -> None:
+        if isinstance(message, Ended):
+            self._on_ended(message)
+        elif isinstance(message, Notice):
+            self._engine.warn(message.kind, message.text, self._state.trials.get(message.trial_id or ""))
+            self._commit()
+        elif message.trial_id in self._stopping:
+            pass
+        elif isinstance(message, Report):
+            self._on_report(message)
+        else:
+            self._on_stored(message)
+
+    def _on_report(self, report: Report) -> None:
+        trial = self._state.trials[report.trial_id]
+        own = finite(report.metrics.get("time_this_iter_s"))
+        seconds = report.seconds if own is None else own
+        event = events.Reported(
+            report.trial_id, trial.step + 1, self._executor.now(), seconds, report.metrics
+        )
+        event.process, event.unread = report.process, report.unread
+        if report.staged:
+            event.checkpoint = self._keep(trial, report.staged)
+        if self._editors:
+            self._edit(trial, event)
+        row = self._engine.report(event)
+        self._commit(row, (trial, event.save))
+
+    def _on_stored(self, stored: Stored) -> None:
+        trial = self._state.trials[stored.trial_id]
+        name = self._keep(trial, stored.staged) if stored.staged else None
+        self._engine.record(events.CheckpointSaved(trial.trial_id, name))
+        self._commit(answer=(trial, False))
+
+    def _on_ended(self, ended: Ended, may_retry: bool = True) -> None:
+        trial = self._state.trials[ended.trial_id]
+        outcome, error = ended.outcome, ended.error
+        self._deadlines.pop(trial.trial_id, None)
+        stopped = trial.trial_id in self._stopping
+        if cause := self._stopping.pop(trial.trial_id, None):
+            outcome, error = "failed", cause
+        elif outcome == "failed" and (ended.out_of_room or self._storage.is_full()):
+            last_line = (error or "").strip().rpartition("\n")[2]
+            raise StorageError(f"trial {trial.trial_id} met: {last_line}")
+        elif outcome == "failed" and self._interruption:
+            outcome, error = "interrupted", None
+        self._engine.end_attempt(trial, self._executor.now(), outcome, error, may_retry)
+        if trial.status == "INTERRUPTED" and not stopped:
+            # Its machine was lost, which is no fault of the trial's.
+            self._engine.record(events.Requeued(trial.trial_id))
+        self._commit()
+        self._changed = True
+        if trial.status == "ERROR" and self._rules.fail_fast:
+            self._halt(Ending("failed", f"Trial {trial.trial_id} failed:\n{trial.error}"))
+
+    def _edit(self, trial: Trial, event: events.Reported) -> None:
+        assert trial.attempt
+        clock = trial.attempt.clock.copy()
+        advance(clock, event)
+        before = {**row_of(event, trial.attempt, clock, event.metrics), "config": trial.config}
+        row = dict(before)
+        for editor in self._editors:
+            editor.edit(trial, row)
+        kept = {k: v for k, v in row.items() if k in event.metrics or k not in before or v is not before[k]}
+        event.metrics = plain_metrics(kept)
+
+    def _keep(self, trial: Trial, staged: str) -> str:
+        try:
+            return self._storage.keep_checkpoint(trial, staged)
+        except OSError as error:
+            raise StorageError(str(error)) from error
+
+    def _commit(self, row: Row | None = None, answer: tuple[Trial, bool] | None = None) -> None:
+        for event in self._store(row, answer):
+            for observer in self._observers:
+                observer.on_event(event, row if isinstance(event, events.Reported) else None)
+
+    def _store(self, row: Row | None = None, answer: tuple[Trial, bool] | None = None) -> list[events.Event]:
+        """Record the engine's events; then answer the trial, which may go on while the exports are written."""
+        recorded, self._engine.outbox = self._engine.outbox, []
+        try:
+            for event in recorded:
+                self._storage.append(event)
+            if answer:
+                trial, save = answer
+                go_on = trial.decision is None and not self._engine.refuses(trial)
+                self._executor.answer(trial.trial_id, Reply(go_on, save))
+                if not go_on and not save and not self._ending:
+                    self._deadlines.pop(trial.trial_id, None)
+            for event in recorded:
+                self._storage.export(event, row)
+        except OSError as error:
+            raise StorageError(str(error)) from error
+        return recorded
+
+    def _guarded(self, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except OSError as error:
+            raise StorageError(str(error)) from error
+
+
+def _timed_out(limit: float | None) -> str:
+    return (
+        f"TimeoutError: the trial ran for longer than trial_timeout_s={limit:g}, so it was ended with all its "
+        "processes. Raise the limit if it was only slow."
+    )

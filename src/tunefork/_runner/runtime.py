@@ -1,0 +1,144 @@
+"""What `tunefork.init` was told, and the executor that follows from it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tunefork._errors import OptionError, TuneError, did_you_mean
+from tunefork._executors.executor import Executor
+from tunefork._executors.local.machine import Slots
+from tunefork._values import is_number
+from tunefork._worker.job import Job
+
+NO_MEANING = frozenset(
+    {
+        "configure_logging",
+        "dashboard_host",
+        "dashboard_port",
+        "include_dashboard",
+        "include_webui",
+        "local_mode",
+        "logging_config",
+        "logging_format",
+        "logging_level",
+        "namespace",
+        "object_store_memory",
+        "webui_host",
+        "_memory",
+        "_metrics_export_port",
+        "_node_ip_address",
+        "_plasma_directory",
+        "_redis_password",
+        "_system_config",
+        "_temp_dir",
+    }
+)
+"""Ray's options that change nothing on one machine."""
+
+
+@dataclass
+class Runtime:
+    address: str | None = None
+    num_cpus: float | None = None
+    num_gpus: int | None = None
+    resources: dict[str, float] = field(default_factory=dict)
+    runtime_env: dict[str, Any] = field(default_factory=dict)
+    log_to_driver: bool = True
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def slots(self) -> Slots:
+        return Slots(self.num_cpus, self.num_gpus, self.resources)
+
+    def executor(self, job: Job, folder: Path) -> Executor:
+        from tunefork._executors.local.executor import LocalExecutor
+
+        job.environment.update(self.runtime_env.get("env_vars", {}))
+        return LocalExecutor(job, self.slots())
+
+
+_current: Runtime | None = None
+
+
+def current() -> Runtime:
+    return _current or _checked(Runtime(os.environ.get("RAY_ADDRESS")))
+
+
+def init(
+    address: str | None = None,
+    *,
+    num_cpus: float | None = None,
+    num_gpus: int | None = None,
+    resources: Mapping[str, float] | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
+    log_to_driver: bool | None = None,
+    ignore_reinit_error: bool = False,
+    **options: Any,
+) -> None:
+    """Say where trials run and what they may use. Optional: by default, on this machine with all it has."""
+    global _current
+    if _current is not None:
+        if ignore_reinit_error:
+            return
+        raise _InitError("init() was called twice. Call shutdown() first, or pass ignore_reinit_error=True.")
+    runtime = Runtime(
+        address or os.environ.get("RAY_ADDRESS"),
+        num_cpus,
+        num_gpus,
+        dict(resources or {}),
+        dict(runtime_env or {}),
+        log_to_driver is not False,
+        options,
+    )
+    _current = _checked(runtime)
+
+
+def shutdown() -> None:
+    """Forget what `init` was told."""
+    global _current
+    _current = None
+
+
+def is_initialized() -> bool:
+    return _current is not None
+
+
+def cluster_resources() -> dict[str, float]:
+    """The CPUs, GPUs and custom resources that trials can be given."""
+    return {name: float(amount) for name, amount in current().slots().totals().items()}
+
+
+class _InitError(TuneError, RuntimeError):
+    pass
+
+
+def _checked(runtime: Runtime) -> Runtime:
+    if runtime.address in ("", "local"):
+        runtime.address = None
+    known = ["address", "num_cpus", "num_gpus", "resources", "runtime_env", "log_to_driver", *NO_MEANING]
+    for name, value in runtime.options.items():
+        if name not in NO_MEANING and (value not in (None, False) or did_you_mean(name, known)):
+            raise OptionError(f"init() has no option {name!r}.{did_you_mean(name, known)}")
+    amounts = {"num_cpus": runtime.num_cpus, "num_gpus": runtime.num_gpus, **runtime.resources}
+    for name, amount in amounts.items():
+        if amount is not None and not (is_number(amount) and amount >= 0):
+            raise OptionError(f"init() needs a number that is 0 or more for {name}, not {amount!r}.")
+    if runtime.num_gpus is not None:
+        if runtime.num_gpus != int(runtime.num_gpus):
+            raise OptionError(
+                f"num_gpus counts whole GPUs, not {runtime.num_gpus}. A trial may ask for a fraction."
+            )
+        runtime.num_gpus = int(runtime.num_gpus)
+    if runtime.address:
+        raise OptionError(
+            f'Running on a cluster ({runtime.address!r}) is not supported. Use address="local".'
+        )
+    for name in runtime.runtime_env.keys() - {"env_vars"}:
+        raise OptionError(
+            f"runtime_env[{name!r}] needs a cluster. On one machine trials share this process's packages and "
+            'modules, and only "env_vars" applies.'
+        )
+    return runtime

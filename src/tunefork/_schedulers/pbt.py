@@ -1,0 +1,182 @@
+"""Population Based Training."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tunefork._core.decisions import Continue, Decision, Pause, Restart
+from tunefork._core.scheduler import Scheduler
+from tunefork._core.trial import Trial
+from tunefork._errors import OptionError
+from tunefork._schedulers.mutations import Mutations
+from tunefork._space.sampling import seeded_globals, stream
+from tunefork._values import Config, copied
+
+
+@dataclass(slots=True)
+class _Member:
+    trial: Trial
+    score: float | None = None
+    """Of its latest checkpoint, so that a donor is judged by the very weights it gives."""
+    scored_at: float = 0.0
+    perturbed_at: float = 0.0
+    turns: int = 0
+
+
+class PopulationBasedTraining(Scheduler):
+    """Trains a population at once. Every `perturbation_interval`, a member in the bottom `quantile_fraction`
+    takes the checkpoint of one in the top, and a mutation of its config.
+
+    A member is judged, paused and replaced only at a step that has a checkpoint. One whose metric is not finite
+    is always replaced. A population larger than the machine takes turns. With `synch`, all wait for each other
+    at every interval.
+
+    Jaderberg et al., "Population Based Training of Neural Networks", 2017.
+    """
+
+    def __init__(
+        self,
+        time_attr: str = "time_total_s",
+        metric: str | None = None,
+        mode: str | None = None,
+        perturbation_interval: float = 60.0,
+        burn_in_period: float = 0.0,
+        hyperparam_mutations: Mapping[str, Any] | None = None,
+        quantile_fraction: float = 0.25,
+        resample_probability: float = 0.25,
+        perturbation_factors: tuple[float, float] = (1.2, 0.8),
+        custom_explore_fn: Callable[[Config], Config] | None = None,
+        log_config: bool = True,
+        require_attrs: bool = True,
+        synch: bool = False,
+    ) -> None:
+        super().__init__(time_attr, metric, mode)
+        self._mutations = Mutations(hyperparam_mutations or {})
+        if not self._mutations and custom_explore_fn is None:
+            raise OptionError("PBT has nothing to change. Give it hyperparam_mutations or custom_explore_fn.")
+        if not perturbation_interval > 0:
+            raise OptionError(f"perturbation_interval must be above 0, not {perturbation_interval}.")
+        if not 0 <= quantile_fraction <= 0.5:
+            raise OptionError(f"quantile_fraction must be from 0 to 0.5, not {quantile_fraction}.")
+        if not 0 <= resample_probability <= 1:
+            raise OptionError(f"resample_probability must be from 0 to 1, not {resample_probability}.")
+        if len(perturbation_factors) != 2 or min(perturbation_factors) <= 0:
+            raise OptionError(
+                f"perturbation_factors must be two numbers above 0, not {perturbation_factors}."
+            )
+        self._interval, self._burn_in, self._synch = perturbation_interval, burn_in_period, synch
+        self._quantile, self._resample = quantile_fraction, resample_probability
+        self._factors, self._custom = perturbation_factors, custom_explore_fn
+        self.log_config, self.requires_attrs = log_config, require_attrs
+
+    def start(self) -> None:
+        if self.search.num_samples < 0:
+            raise OptionError("PBT needs a population of a fixed size. Give num_samples a number above 1.")
+        self._members: dict[str, _Member] = {}
+
+    def first_config(self, config: Config, index: int) -> Config:
+        return self._mutations.filled(config, stream(self.search.seed, "first", index))
+
+    def on_trial_added(self, trial: Trial) -> None:
+        self._members[trial.trial_id] = _Member(trial)
+
+    def on_result(self, trial: Trial, step: float, score: float) -> Decision:
+        if not self._take_in(trial, step, score):
+            return Continue()
+        if self._synch:
+            return Pause()
+        restart = self._replacement(trial, self._ranking(), pause=self.search.crowded)
+        return restart or (Pause() if self.search.crowded else Continue(checkpoint=True))
+
+    def replay_result(self, trial: Trial, step: float, score: float) -> None:
+        self._take_in(trial, step, score)
+
+    def on_decision(self, trial: Trial, decision: Decision) -> None:
+        if isinstance(decision, Restart) and decision.donor:
+            member, donor = self._members[trial.trial_id], self._members[decision.donor]
+            member.score, member.scored_at, member.perturbed_at = (
+                donor.score,
+                donor.scored_at,
+                donor.scored_at,
+            )
+
+    def on_free_slot(self, can_add: bool) -> Mapping[str, Decision]:
+        state = self.search.state
+        if can_add or (self._synch and state.running):
+            return {}
+        if not self._synch:
+            behind = min(state.paused, key=lambda trial_id: self._members[trial_id].turns)
+            return {behind: Continue()}
+        ranking = self._ranking()
+        return {
+            trial_id: self._replacement(trial, ranking) or Continue()
+            for trial_id, trial in state.paused.items()
+        }
+
+    def explore(self, donor: Trial, rng: random.Random) -> Config:
+        """The config with which a copy of `donor` goes on."""
+        config = self._mutations.mutated(donor.config, self._resample, self._factors, rng)
+        if self._custom is None:
+            return config
+        with seeded_globals(rng):
+            changed = self._custom(copied(config))
+        if not isinstance(changed, dict):
+            raise OptionError(f"custom_explore_fn must return the config, but it returned {changed!r}.")
+        return changed
+
+    def _take_in(self, trial: Trial, step: float, score: float) -> bool:
+        """Remember the result. True when the trial's turn to be judged has come."""
+        member = self._members[trial.trial_id]
+        due = step >= self._burn_in and step - member.perturbed_at >= self._interval
+        if trial.checkpointed or (due and trial.can_pause):
+            member.score, member.scored_at = score, step
+        if due and self.search.state.checkpoints_unread:
+            text = "PBT has stopped exploiting and pausing, because the trainable ignores its checkpoint."
+            self.search.warn("exploit-skipped", text, trial)
+            return False
+        if due and not trial.can_pause and trial.origin is None:
+            self.search.warn(
+                "exploit-skipped",
+                "PBT is due to perturb, but the trial has saved no checkpoint yet, and exploits wait for one. "
+                "Report a checkpoint, with the metric, at least once every perturbation_interval.",
+                trial,
+            )
+        if due and trial.can_pause:
+            member.perturbed_at = step
+            member.turns += 1
+        return due and trial.can_pause
+
+    def _ranking(self) -> list[tuple[float, Trial]]:
+        """The unfinished members that have a score, worst first."""
+        ranked = [
+            (-math.inf if math.isnan(member.score) else member.score, member.trial)
+            for member in self._members.values()
+            if member.score is not None and not member.trial.ended
+        ]
+        return sorted(ranked, key=lambda entry: (entry[0], entry[1].index))
+
+    def _replacement(
+        self, trial: Trial, ranking: list[tuple[float, Trial]], pause: bool = False
+    ) -> Restart | None:
+        count = min(math.ceil(len(ranking) * self._quantile), len(ranking) // 2)
+        place, score = next((place, score) for place, (score, other) in enumerate(ranking) if other is trial)
+        if not count or (place >= count and score > -math.inf):
+            return None
+        donors = [
+            other
+            for best, other in ranking[-count:]
+            # One with a decision other than a pause is about to end, or to become a copy of a third.
+            if best > -math.inf
+            and other is not trial
+            and other.origin
+            and isinstance(other.decision, Pause | None)
+        ]
+        if not donors:
+            return None
+        rng = stream(self.search.seed, "exploit", trial.index, self._members[trial.trial_id].turns)
+        donor = donors[int(rng.random() * len(donors))]
+        return Restart(self.explore(donor, rng), donor.trial_id, pause)

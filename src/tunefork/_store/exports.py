@@ -1,0 +1,152 @@
+"""Each trial's files in Ray Tune's shape. They follow the journal, and can be rebuilt from it."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import os
+from dataclasses import dataclass, field
+
+from tunefork._core import events
+from tunefork._core.trial import Attempt, Trial
+from tunefork._store import files
+from tunefork._store.ledger import Ledger
+from tunefork._values import Row, flatten, spreadsheet_safe, to_plain
+
+_to_json = json.JSONEncoder(check_circular=False).encode
+
+
+@dataclass(slots=True)
+class _Sheet:
+    """What is known of one trial's files, and the rows that they still lack."""
+
+    trial: Trial
+    stale: bool
+    """Whether appending would be wrong."""
+    columns: dict[str, None] = field(default_factory=dict)
+    newest: tuple[int, int] = (-1, 0)
+    """The highest era and step."""
+    waiting: list[tuple[Attempt, Row, Row]] = field(default_factory=list)
+    """Each row flat, and its metrics as they were nested."""
+
+
+class Exports:
+    def __init__(self, folder: str, ledger: Ledger) -> None:
+        self._folder, self._ledger = folder, ledger
+        self._sheets: dict[str, _Sheet] = {}
+        self._behind: dict[str, _Sheet] = {}
+
+    def path(self, trial: Trial, name: str = "") -> str:
+        return (
+            os.path.join(self._folder, trial.folder, name)
+            if name
+            else os.path.join(self._folder, trial.folder)
+        )
+
+    def on_attempt(self, trial: Trial) -> None:
+        assert trial.attempt
+        params = json.dumps(to_plain(trial.config), indent=2, sort_keys=True).encode()
+        try:
+            os.mkdir(self.path(trial))
+        except FileExistsError:
+            files.replace(self.path(trial, "params.json"), params)
+        else:
+            files.append(self.path(trial, "params.json"), params)
+
+    def on_result(self, trial: Trial, event: events.Reported, row: Row) -> None:
+        assert trial.attempt
+        sheet = self._sheets.get(trial.trial_id)
+        if sheet is None:
+            sheet = self._sheets[trial.trial_id] = _Sheet(trial, stale=trial.row_count > 1)
+        place = (trial.attempt.era, event.step)
+        if place <= sheet.newest:
+            sheet.stale = True
+        else:
+            sheet.newest = place
+        sheet.waiting.append((trial.attempt, row, event.metrics))
+        self._behind[trial.trial_id] = sheet
+
+    def on_late_checkpoint(self, trial: Trial, name: str) -> None:
+        sheet = self._behind[trial.trial_id] = self._sheets[trial.trial_id]
+        if sheet.waiting:
+            sheet.waiting[-1][1].update(checkpoint_dir_name=name, should_checkpoint=True)
+        else:
+            sheet.stale = True
+
+    def on_attempt_ended(self, trial: Trial, error: str | None) -> None:
+        if error:
+            text = f"Failure #{trial.failures} of trial {trial.trial_id}\n{error.rstrip()}\n\n"
+            files.append(self.path(trial, "error.txt"), text.encode(errors="backslashreplace"))
+        if not trial.row_count:
+            for name in ("result.json", "progress.csv"):
+                files.append(self.path(trial, name), b"")
+        sheet = self._behind.pop(trial.trial_id, None)
+        if sheet:
+            self._write(sheet)
+        if trial.ended:
+            self._sheets.pop(trial.trial_id, None)
+
+    def flush(self) -> None:
+        while self._behind:
+            self._write(self._behind.popitem()[1])
+
+    def rebuild(self, trial: Trial) -> None:
+        """Write the trial's files again from the journal."""
+        os.makedirs(self.path(trial), exist_ok=True)
+        self.on_attempt(trial)
+        self._rewrite(_Sheet(trial, stale=True))
+        if trial.error and not os.path.exists(self.path(trial, "error.txt")):
+            self.on_attempt_ended(trial, trial.error)
+
+    def _write(self, sheet: _Sheet) -> None:
+        rows, sheet.waiting = sheet.waiting, []
+        known = len(sheet.columns)
+        for _, row, _ in rows:
+            if not row.keys() <= sheet.columns.keys():
+                sheet.columns.update(dict.fromkeys(row))
+        if sheet.stale or 0 < known < len(sheet.columns):
+            self._rewrite(sheet)
+            return
+        nested = [(attempt, _nested(row, metrics)) for attempt, row, metrics in rows]
+        files.append(self.path(sheet.trial, "result.json"), _json_lines(nested))
+        table = _table(list(sheet.columns), [row for _, row, _ in rows], header=not known)
+        files.append(self.path(sheet.trial, "progress.csv"), table)
+
+    def _rewrite(self, sheet: _Sheet) -> None:
+        nested = self._ledger.rows(sheet.trial, nested=True)
+        rows = [flatten(row) for _, row in nested]
+        sheet.columns = {column: None for row in rows for column in row}
+        files.replace(self.path(sheet.trial, "result.json"), _json_lines(nested))
+        files.replace(self.path(sheet.trial, "progress.csv"), _table(list(sheet.columns), rows, bool(rows)))
+        last = self._ledger.last_place(sheet.trial)
+        sheet.stale, sheet.newest = False, (last[0].era, last[1]) if last else sheet.newest
+
+
+def _nested(row: Row, metrics: Row) -> Row:
+    if dict not in map(type, metrics.values()):
+        return row
+    flat = flatten(metrics)
+    return {**metrics, **{key: value for key, value in row.items() if key not in flat or key in metrics}}
+
+
+def _json_lines(rows: list[tuple[Attempt, Row]]) -> bytes:
+    lines = []
+    known, config = None, ""
+    for attempt, row in rows:
+        if attempt is not known:
+            known, config = attempt, _to_json(to_plain(attempt.config))
+        lines.append(f'{_to_json(row)[:-1]}, "config": {config}}}\n')
+    return "".join(lines).encode()
+
+
+def _table(columns: list[str], rows: list[Row], header: bool) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    if header:
+        writer.writerow(map(spreadsheet_safe, columns))
+    writer.writerows(
+        [spreadsheet_safe(cell) if type(cell) is str else cell for cell in map(row.get, columns)]
+        for row in rows
+    )
+    return text.getvalue().encode(errors="backslashreplace")

@@ -1,0 +1,208 @@
+"""An experiment's folder, held by its one driver."""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tunefork._core import events
+from tunefork._core.state import State
+from tunefork._core.trial import Saved, Trial
+from tunefork._errors import FolderError
+from tunefork._store import checkpoints, files
+from tunefork._store.configs import ConfigCodec
+from tunefork._store.exports import Exports
+from tunefork._store.journal import JOURNAL, Scan, Writer, encode
+from tunefork._store.journal_record import read_journal, record_of
+from tunefork._store.ledger import Ledger
+from tunefork._store.lock import Lock
+from tunefork._store.policy_files import PolicyFiles
+from tunefork._store.record import RunRecord
+from tunefork._values import Row
+
+_NEARLY_FULL = 1 << 20
+
+
+class Folder:
+    """Make one, then call `create` or `reopen`, then `start`; `close` it whatever happens."""
+
+    def __init__(
+        self, path: Path, state: State, objects: Sequence[object], log_policies: bool = True
+    ) -> None:
+        self.path, self._state = path, state
+        self._codec = ConfigCodec(objects)
+        self._ledger = Ledger(path, state)
+        self._exports = Exports(str(path), self._ledger)
+        self._policies = PolicyFiles(path, state, self._ledger) if log_policies else None
+        self._doomed: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._deleter: threading.Thread | None = None
+        self._writer: Writer | None = None
+        self.count = 0
+        """How many events follow the first line."""
+        path.mkdir(parents=True, exist_ok=True)
+        self._lock = Lock(path)
+
+    def create(self, side_files: dict[str, bytes]) -> None:
+        refuse_if_used(self.path)
+        for name, content in side_files.items():
+            files.replace(self.path / name, content, sync=True)
+        # The journal comes last, and whole: a folder that has one can be resumed.
+        first = encode(self._state.created)
+        files.replace(self.path / JOURNAL, first, sync=True)
+        self._writer = Writer(self.path, len(first))
+
+    def reopen(self, replay: Callable[[events.Event], None]) -> str | None:
+        """Feed the journal to `replay`, which applies it to the state. Gives a warning if its end was cut."""
+        scan = Scan(self.path)
+        for offset, event in scan:
+            try:
+                replay(self._codec.restored(event))
+            except KeyError:
+                # Reading is the judge of what is damage; anything else came from the user's own objects.
+                if not read_journal(self.path).problems:
+                    raise
+                scan.reject()
+                break
+            self._ledger.note(offset, event)
+            self.count += 1
+        warning = self._set_damage_aside(scan) if scan.damage else None
+        self._writer = Writer(self.path, scan.end)
+        return warning
+
+    def missing_checkpoints(self) -> list[Saved]:
+        trials = self._state.trials.values()
+        return [
+            s for trial in trials for s in trial.checkpoints if not os.path.isdir(self.checkpoint_path(s))
+        ]
+
+    def repair(self, everything: bool) -> None:
+        """After `reopen`: bring the other files in line with the journal. A crash may have left any behind."""
+        for trial in self._state.trials.values():
+            if trial.attempt and (
+                everything or not os.path.exists(self._exports.path(trial, "progress.csv"))
+            ):
+                self._exports.rebuild(trial)
+                checkpoints.discard_strays(
+                    self.trial_path(trial), {saved.name for saved in trial.checkpoints}
+                )
+            if self._policies:
+                self._policies.on_first_result(trial)
+
+    def start(self) -> None:
+        """Start the threads. Call it after the workers' template has been forked."""
+        assert self._writer
+        self._writer.start_syncing()
+
+    def append(self, event: events.Event) -> None:
+        assert self._writer
+        self._ledger.note(self._writer.append(encode(self._codec.stored(event))), event)
+        self.count += 1
+
+    def export(self, event: events.Event, row: Row | None = None) -> None:
+        trials = self._state.trials
+        match event:
+            case events.Reported():
+                assert row is not None
+                self._exports.on_result(trials[event.trial], event, row)
+                if event.process and self._policies:
+                    self._policies.on_first_result(trials[event.trial])
+            case events.AttemptStarted():
+                self._exports.on_attempt(trials[event.trial])
+            case events.AttemptEnded():
+                trial = trials[event.trial]
+                self._exports.on_attempt_ended(trial, event.error)
+                if event.outcome != "finished":
+                    checkpoints.discard_strays(self.trial_path(trial))
+            case events.CheckpointSaved() if event.checkpoint:
+                self._exports.on_late_checkpoint(trials[event.trial], event.checkpoint)
+            case events.CheckpointDeleted():
+                self._delete(self._exports.path(trials[event.trial], event.checkpoint))
+
+    def flush(self) -> None:
+        self._exports.flush()
+        if self._policies:
+            self._policies.flush()
+
+    def keep_checkpoint(self, trial: Trial, staged: str) -> str:
+        name = checkpoints.name_for(trial.checkpoint_count)
+        checkpoints.commit(staged, self._exports.path(trial, name))
+        return name
+
+    def trial_path(self, trial: Trial) -> str:
+        return self._exports.path(trial)
+
+    def checkpoint_path(self, saved: Saved) -> str:
+        return self._exports.path(saved.attempt.trial, saved.name)
+
+    def is_full(self) -> bool:
+        import shutil
+
+        return shutil.disk_usage(self.path).free < _NEARLY_FULL
+
+    def sync(self) -> None:
+        assert self._writer
+        self._writer.sync()
+
+    def record(self) -> RunRecord:
+        """The run as a reader sees it once it is closed, but with the configs' real objects."""
+        return record_of(self.path, self._state, self._ledger, running=False)
+
+    def close(self) -> None:
+        try:
+            if self._deleter:
+                self._doomed.put(None)
+                self._deleter.join()
+            if self._writer:
+                self._writer.close()
+        finally:
+            self._lock.release()
+
+    def _delete(self, path: str) -> None:
+        if self._deleter is None:
+            self._deleter = threading.Thread(target=self._delete_in_turn, name="tunefork-delete", daemon=True)
+            self._deleter.start()
+        self._doomed.put(path)
+
+    def _delete_in_turn(self) -> None:
+        """Off the loop, since removing a large folder takes long."""
+        while (path := self._doomed.get()) is not None:
+            try:
+                # After a power cut the journal must not point to a checkpoint that is gone.
+                self.sync()
+            except OSError:
+                continue
+            checkpoints.discard(path)
+
+    def _set_damage_aside(self, scan: Scan) -> str:
+        assert scan.damage
+        if not scan.damage.at_end:
+            raise FolderError(
+                f"{scan.describe_damage()} What comes before it can still be read. To resume, mend that line, "
+                f"or keep a copy of the file and cut it to its first {scan.damage.line - 1} lines."
+            )
+        aside = self.path / f"journal.damaged-{scan.damage.offset}"
+        with open(scan.path, "rb") as file:
+            file.seek(scan.damage.offset)
+            files.replace(aside, file.read(), sync=True)
+        return f"{scan.describe_damage()} The run resumes from before it; the rest was moved to {aside.name}."
+
+
+def refuse_if_used(path: Path) -> None:
+    """An existing experiment, ours or Ray's, is never written over."""
+    if path.exists() and not path.is_dir():
+        raise FolderError(f"{path} is a file, so it can't hold an experiment. Choose another name.")
+    if (path / JOURNAL).exists():
+        raise FolderError(
+            f"{path} already holds an experiment, and it is never overwritten. Choose another name, go on "
+            f"with it through Tuner.restore({str(path)!r}, trainable) or tune.run(..., resume=True), or "
+            "delete the folder."
+        )
+    for pattern in ("experiment_state-*.json", "*/result.json", "*/progress.csv"):
+        if next(path.glob(pattern), None):
+            raise FolderError(
+                f"{path} already holds results of another tuner, and they are never mixed or overwritten. "
+                "Choose another name."
+            )

@@ -1,0 +1,148 @@
+"""Reads one of our own folders into the model of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tunefork._core.lineage import ancestry
+from tunefork._core.state import State
+from tunefork._core.trial import Attempt, Trial
+from tunefork._errors import FolderError, OptionError, listed
+from tunefork._store.journal import Scan
+from tunefork._store.ledger import Ledger
+from tunefork._store.lock import is_held
+from tunefork._store.record import Exploit, Lineage, Remark, RunRecord, Stretch, TrialRecord
+from tunefork._values import Row, to_plain
+
+
+def read_journal(folder: Path, only: str | None = None) -> RunRecord:
+    """The run as it stands now; with `only`, just the trial that has that folder."""
+    # Asked first: a driver that ends while the journal is read has then written its last lines.
+    alive = is_held(folder)
+    scan = Scan(folder)
+    state = State(scan.created)
+    ledger = Ledger(folder, state)
+    for offset, event in scan:
+        try:
+            state.apply(event)
+            ledger.note(offset, event)
+        except (KeyError, AssertionError):
+            scan.reject()
+            break
+    record = record_of(folder, state, ledger, running=state.end is None and (alive or is_held(folder)))
+    if scan.damage:
+        record.problems.append(f"{scan.describe_damage()} Everything before that line is shown.")
+    if only is not None:
+        record.trials = [trial for trial in record.trials if trial.folder == folder / only]
+        if not record.trials:
+            raise FolderError(f"{folder / only} is not a trial's folder. The experiment is {folder}.")
+    return record
+
+
+def record_of(folder: Path, state: State, ledger: Ledger, running: bool) -> RunRecord:
+    created = state.created
+    return _JournalRun(
+        path=folder,
+        source="tunefork",
+        trials=[_trial_record(folder, trial, ledger, running) for trial in state.trials.values()],
+        metric=created.metric,
+        mode=created.mode,
+        running=running,
+        planned=state.run.planned if state.run else None,
+        scheduler=created.scheduler.get("name"),
+        searcher=created.searcher.get("name"),
+        space=created.space,
+        remarks=[Remark(remark.kind, remark.text, remark.trial) for remark in state.remarks],
+        _state=state,
+        _ledger=ledger,
+    )
+
+
+def stretches_of(attempt: Attempt, step: int) -> list[Stretch]:
+    stretches: list[Stretch] = []
+    done, previous = 0, None
+    for link, steps in ancestry(attempt, step):
+        if not steps:
+            continue
+        first = done + 1
+        if previous and previous.trial is link.trial and to_plain(previous.config) == to_plain(link.config):
+            first = stretches.pop().first_step
+        done, previous = done + steps, link
+        stretches.append(Stretch(first, done, link.trial.trial_id, link.config))
+    return stretches
+
+
+def _trial_record(folder: Path, trial: Trial, ledger: Ledger, running: bool) -> TrialRecord:
+    last = ledger.last_place(trial)
+    return _JournalTrial(
+        trial_id=trial.trial_id,
+        status="INTERRUPTED" if trial.status == "RUNNING" and not running else trial.status,
+        # A config that an exploit gave but that never ran has no results to stand beside.
+        config=last[0].config if last else trial.config,
+        folder=folder / trial.folder,
+        tag=trial.tag,
+        error=trial.error if trial.status == "ERROR" else None,
+        stop_reason=trial.stop.reason or None if trial.stop else None,
+        stopped_early=bool(trial.stop and trial.stop.early),
+        seed=trial.seed,
+        threads=trial.attempt.threads if trial.attempt else None,
+        group=trial.group,
+        _trial=trial,
+        _ledger=ledger,
+    )
+
+
+@dataclass(kw_only=True, eq=False)
+class _JournalTrial(TrialRecord):
+    _trial: Trial = field(repr=False)
+    _ledger: Ledger = field(repr=False)
+
+    def rows(self, columns: Collection[str] | None = None) -> list[Row]:
+        return [row for _, row in self._ledger.rows(self._trial)]
+
+    def nested_rows(self) -> list[Row]:
+        return [
+            {**row, "config": attempt.config} for attempt, row in self._ledger.rows(self._trial, nested=True)
+        ]
+
+    def row_count(self) -> int:
+        return self._trial.row_count
+
+
+@dataclass(kw_only=True, eq=False)
+class _JournalRun(RunRecord):
+    _state: State = field(repr=False)
+    _ledger: Ledger = field(repr=False)
+
+    def lineage(self, trial_id: str, checkpoint: str | None = None) -> Lineage:
+        trial = self._state.trials[trial_id]
+        if checkpoint is None:
+            place = self._ledger.last_place(trial)
+        else:
+            place = next(((s.attempt, s.clock.step) for s in trial.checkpoints if s.name == checkpoint), None)
+            if place is None:
+                kept = listed(saved.name for saved in trial.checkpoints) or "none"
+                raise OptionError(f"Trial {trial_id} has no checkpoint {checkpoint!r}. It has: {kept}.")
+        if place is None:
+            return Lineage((), exact=True, notes=(f"Trial {trial_id} has reported no result.",))
+        notes: tuple[str, ...] = ()
+        if ancestry(*place)[0][0].unread:
+            notes = (
+                "The trainable ignored the checkpoint it was given, so these weights began from scratch.",
+            )
+        return Lineage(tuple(stretches_of(*place)), exact=True, notes=notes)
+
+    def exploits(self) -> list[Exploit]:
+        return [
+            Exploit(
+                taken.trial.trial_id,
+                taken.step,
+                taken.checkpoint.attempt.trial.trial_id,
+                taken.checkpoint.clock.step,
+                taken.checkpoint.attempt.config,
+                taken.config,
+            )
+            for taken in self._state.takeovers
+        ]

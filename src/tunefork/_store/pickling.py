@@ -1,0 +1,140 @@
+"""Pickles of users' values that keep their identity, and that name none of our private modules.
+
+Four kinds of object are written as references instead of by content:
+
+- an object of the search space, as its number, so that a large one is not written with every config;
+- a class or function of the user's script, by name, with a copy for processes that lack the script;
+- a domain, and a built-in scheduler, searcher or stopper, as a name and arguments, which stay valid in later
+  releases.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from functools import reduce
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+
+from tunefork._core.search import Part
+from tunefork._space import domains
+
+_DOMAINS: dict[str, tuple[type, tuple[str, ...]]] = {
+    "float": (domains.Float, ("lower", "upper", "log", "q")),
+    "int": (domains.Integer, ("lower", "upper", "log", "q")),
+    "normal": (domains.Normal, ("mean", "sd", "q")),
+    "choice": (domains.Categorical, ("categories",)),
+    "function": (domains.Function, ("func",)),
+}
+_DOMAIN_NAMES = {kind: name for name, (kind, _) in _DOMAINS.items()}
+
+
+def dumps(
+    value: object, objects: Sequence[object] = (), limit: int | None = None, live: bool = False
+) -> bytes:
+    """`live` keeps the state of built-in parts, for a user's object that holds one. Raises over `limit` bytes."""
+    file = _Bounded(limit)
+    _Pickler(file, objects, live).dump(value)
+    return file.getvalue()
+
+
+def loads(
+    data: bytes,
+    objects: Callable[[], Sequence[object]] = tuple,
+    built_in: Callable[[str], Callable[..., object]] | None = None,
+) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, reference: tuple[Any, ...]) -> Any:
+            match reference:
+                case ("object", number):
+                    return objects()[number]
+                case ("script", name, copy):
+                    found = _in_script(name)
+                    if found is None and copy is None:
+                        raise pickle.UnpicklingError(f"this script does not define {name}")
+                    return found or pickle.loads(copy)
+                case ("domain", name, arguments):
+                    return _DOMAINS[name][0](*arguments)
+                case ("built-in", name, args, kwargs) if built_in:
+                    return built_in(name)(*args, **kwargs)
+            raise pickle.UnpicklingError(f"unknown reference {reference[0]!r}")
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+def is_built_in(part: object) -> bool:
+    return isinstance(part, Part) and type(part).__module__.startswith("tunefork.")
+
+
+def copy_if_unimportable(value: object) -> None:
+    """Have cloudpickle write the code of `value`'s module itself, if another process could not import it."""
+    module = sys.modules.get(getattr(value, "__module__", None) or "")
+    if module is None or module.__name__ == "__main__" or module.__name__ in _judged:
+        return
+    _judged.add(module.__name__)
+    top = module.__name__.partition(".")[0]
+    if str(getattr(module, "__file__", "")).endswith(".py") and top != "tunefork":
+        # A module that is still being imported is the one that called fit(): it would call it again.
+        importing = getattr(module.__spec__, "_initializing", False)
+        if importing or not any(_finds(finder, top) for finder in sys.meta_path):
+            cloudpickle.register_pickle_by_value(module)
+
+
+_judged: set[str] = set()
+
+
+def _finds(finder: Any, name: str) -> bool:
+    return hasattr(finder, "find_spec") and finder.find_spec(name, None) is not None
+
+
+def _in_script(name: str) -> Any:
+    return reduce(
+        lambda scope, part: getattr(scope, part, None), name.split("."), sys.modules.get("__main__")
+    )
+
+
+class _Bounded(io.BytesIO):
+    def __init__(self, limit: int | None) -> None:
+        super().__init__()
+        self.limit = limit
+
+    def write(self, data: Any) -> int:
+        if self.limit is not None and self.tell() + memoryview(data).nbytes > self.limit:
+            raise pickle.PicklingError(f"it is larger than {self.limit >> 20} MB")
+        return super().write(data)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: _Bounded, objects: Sequence[object], live: bool) -> None:
+        super().__init__(file)
+        self._numbers = {id(value): number for number, value in enumerate(objects)}
+        self._limit, self._live = file.limit, live
+        self._copies: dict[str, bytes | None] = {}
+
+    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+        if id(value) in self._numbers:
+            return ("object", self._numbers[id(value)])
+        if isinstance(value, (type, FunctionType)):
+            if value.__module__ == "__main__" and _in_script(value.__qualname__) is value:
+                return ("script", value.__qualname__, self._copy(value))
+            copy_if_unimportable(value)
+        elif type(value) in _DOMAIN_NAMES:
+            name = _DOMAIN_NAMES[type(value)]
+            return ("domain", name, [getattr(value, field) for field in _DOMAINS[name][1]])
+        elif not self._live and is_built_in(value):
+            return ("built-in", type(value).__name__, *value._arguments)
+        return None
+
+    def _copy(self, value: Any) -> bytes | None:
+        if value.__qualname__ not in self._copies:
+            file = _Bounded(self._limit)
+            try:
+                cloudpickle.dump(value, file)
+                self._copies[value.__qualname__] = file.getvalue()
+            except Exception:
+                self._copies[value.__qualname__] = None
+        return self._copies[value.__qualname__]

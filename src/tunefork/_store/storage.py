@@ -1,0 +1,60 @@
+"""What the runner needs of the place where a run is kept."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from tunefork._core.events import Event
+from tunefork._core.trial import Saved, Trial
+from tunefork._values import Row
+
+
+class Storage(Protocol):
+    def append(self, event: Event) -> None:
+        """Record an event that has been applied to the state. Once this returns, it is safe."""
+
+    def export(self, event: Event, row: Row | None = None) -> None:
+        """Bring the other files in line with a recorded event. A result's `row` may wait for `flush`."""
+
+    def flush(self) -> None: ...
+
+    def keep_checkpoint(self, trial: Trial, staged: str) -> str:
+        """Give what a worker staged its place, and return its name."""
+
+    def trial_path(self, trial: Trial) -> str: ...
+
+    def checkpoint_path(self, saved: Saved) -> str: ...
+
+    def is_full(self) -> bool:
+        """Whether a trial that has just failed may have done so for want of disk space."""
+
+
+class Memory:
+    """For simulations. There are no files: what a worker staged stands for the checkpoint's path."""
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self._staged: dict[tuple[str, str], str] = {}
+
+    def append(self, event: Event) -> None:
+        self.events.append(event)
+
+    def export(self, event: Event, row: Row | None = None) -> None:
+        pass
+
+    def flush(self) -> None:
+        pass
+
+    def keep_checkpoint(self, trial: Trial, staged: str) -> str:
+        name = f"checkpoint_{trial.checkpoint_count:06d}"
+        self._staged[trial.trial_id, name] = staged
+        return name
+
+    def trial_path(self, trial: Trial) -> str:
+        return ""
+
+    def checkpoint_path(self, saved: Saved) -> str:
+        return self._staged[saved.attempt.trial.trial_id, saved.name]
+
+    def is_full(self) -> bool:
+        return False

@@ -1,0 +1,152 @@
+"""Runs one attempt, in a process that exists for nothing else."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import signal
+import sys
+from types import GeneratorType
+from typing import Any, NoReturn
+
+from tunefork._worker import session as sessions
+from tunefork._worker import surroundings
+from tunefork._worker.job import Job
+from tunefork._worker.session import AttemptOver, Session
+from tunefork._worker.trainable import Trainable, is_class, save_into
+
+
+class _Terminated(SystemExit):
+    pass
+
+
+def run_attempt(session: Session) -> NoReturn:
+    """As the attempt's main process."""
+    main = os.getpid()
+    code = 1
+    try:
+        signal.signal(signal.SIGTERM, _unwind)
+        try:
+            job, assignment = session.job(), session.packed
+            os.environ.update(assignment.environment)
+            surroundings.enter_folder(assignment, job)
+            surroundings.limit_threads(assignment.threads)
+            surroundings.seed_generators(assignment)
+            _train(job, session)
+        except BaseException as error:
+            if os.getpid() != main:
+                raise
+            ending = _ending(error)
+            if ending is _Terminated:
+                code = 128 + signal.SIGTERM
+                raise
+            if ending is None:
+                session.fail(error)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        session.tell("done")
+        code = 0
+    finally:
+        _leave(code)
+
+
+def run_further_rank(session: Session) -> NoReturn:
+    """As a process that Lightning's ddp has started beside the main one."""
+    code = 1
+    try:
+        job = session.job()
+        surroundings.seed_generators(session.packed)
+        _train(job, session)
+        code = 0
+    except BaseException as error:
+        if _ending(error) is None:
+            session.fail(error)
+        else:
+            code = 0
+    finally:
+        _leave(code)
+
+
+def _ending(error: BaseException) -> type[BaseException] | None:
+    """The kind of orderly ending that `error` is, or None where it is a failure."""
+    if isinstance(error, (AttemptOver, _Terminated)):
+        return type(error)
+    if type(error) is SystemExit and error.code in (0, None):
+        return SystemExit
+    return None
+
+
+def _train(job: Job, session: Session) -> None:
+    config = session.assignment.config
+    session.tell("started")
+    if is_class(job.trainable):
+        _train_class(job, session)
+        return
+    returned = job.trainable(config, **job.parameters, **_older_arguments(job, session))
+    if isinstance(returned, GeneratorType):
+        try:
+            while True:
+                _report_unless_none(next(returned))
+        except StopIteration as end:
+            returned = end.value
+    _report_unless_none(returned)
+
+
+def _report_unless_none(metrics: object) -> None:
+    if metrics is not None:
+        sessions.report(metrics)
+
+
+def _older_arguments(job: Job, session: Session) -> dict[str, Any]:
+    """Scripts from Ray 1.x take the checkpoint to start from as an argument."""
+    if not job.takes_checkpoint_dir:
+        return {}
+    checkpoint = session.checkpoint()
+    return {"checkpoint_dir": checkpoint.path if checkpoint else None}
+
+
+def _train_class(job: Job, session: Session) -> None:
+    kind: Any = job.trainable
+    instance: Trainable = kind.__new__(kind)
+    instance._parameters = job.parameters
+    kind.__init__(instance, session.assignment.config)
+    try:
+        if checkpoint := session.checkpoint():
+            instance._iteration = session.packed.step
+            instance.restore(checkpoint.path)
+        while True:
+            reply = session.exchange(instance.train())
+            if reply.save:
+                staged = session.stage()
+                save_into(instance, staged)
+                session.saved(staged)
+            if not reply.go_on:
+                return
+    finally:
+        instance.stop()
+
+
+def _unwind(number: int, frame: object) -> None:
+    """Let `finally` blocks and `cleanup` run."""
+    raise _Terminated(128 + number)
+
+
+def _leave(code: int) -> NoReturn:
+    """Exit without Python's slow shutdown, but with what the trial asked to have done at exit."""
+    try:
+        atexit._run_exitfuncs()
+        if "multiprocessing.util" in sys.modules:
+            sys.modules["multiprocessing.util"]._run_finalizers()
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            if stream:
+                stream.flush()
+    finally:
+        os._exit(code)
+
+
+def _default_in_child() -> None:
+    if signal.getsignal(signal.SIGTERM) is _unwind:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_default_in_child)

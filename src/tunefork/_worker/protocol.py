@@ -1,0 +1,110 @@
+"""What passes between the driver and a trial."""
+
+from __future__ import annotations
+
+import pickle
+import socket
+import struct
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tunefork._values import Config
+
+ADDRESS_VARIABLE = "TUNEFORK_CHANNEL"
+TOKEN_VARIABLE = "TUNEFORK_TOKEN"
+ATTEMPT_VARIABLE = "TUNEFORK_ATTEMPT"
+TOKEN_BYTES = 32
+
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What one trial needs, on each of its `nodes`."""
+
+    cpu: float = 1.0
+    gpu: float = 0.0
+    custom: tuple[tuple[str, float], ...] = ()
+    """Named amounts, "memory" in bytes among them."""
+    nodes: int = 1
+
+    @property
+    def threads(self) -> int:
+        return max(int(self.cpu), 1)
+
+    def amounts(self) -> dict[str, float]:
+        """By Ray's names, without those that are zero."""
+        named = {"CPU": self.cpu, "GPU": self.gpu, **dict(self.custom)}
+        return {name: amount for name, amount in named.items() if amount}
+
+
+@dataclass
+class Assignment:
+    """One attempt."""
+
+    trial_id: str
+    trial_name: str
+    experiment: str
+    folder: str
+    config: Config
+    seed: int
+    threads: int = 1
+    resources: Resources = Resources()
+    checkpoint: str | None = None
+    step: int = 0
+    """The steps that are in `checkpoint`."""
+    trained_with: Config | None = None
+    """The config with which `checkpoint` was saved."""
+    environment: dict[str, str] = field(default_factory=dict)
+    pickled: bytes | None = None
+    """Both configs, in transit, where they hold more than JSON values."""
+
+
+class Reply(NamedTuple):
+    go_on: bool
+    save: bool = False
+
+
+def frame(message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(body)) + body
+
+
+def unframe(buffer: bytearray) -> list[Any]:
+    """Take the whole messages off the front of `buffer`."""
+    messages = []
+    while len(buffer) >= _LENGTH.size:
+        end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+        if len(buffer) < end:
+            break
+        messages.append(pickle.loads(buffer[_LENGTH.size : end]))
+        del buffer[:end]
+    return messages
+
+
+class Line:
+    """A blocking connection that carries messages."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._buffer = bytearray()
+
+    def send(self, message: object) -> None:
+        self.socket.sendall(frame(message))
+
+    def read(self) -> list[Any]:
+        """Wait for more bytes, and give the messages that they complete. Raises EOFError at the end."""
+        try:
+            data = self.socket.recv(1 << 16)
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise EOFError
+        self._buffer += data
+        return unframe(self._buffer)
+
+    def answer(self) -> Any:
+        """The one message that the other side owes."""
+        while not (messages := self.read()):
+            pass
+        return messages[0]

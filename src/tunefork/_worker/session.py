@@ -1,0 +1,221 @@
+"""A trial's end of the channel, in its main process or in any process that it starts."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import threading
+from functools import cached_property
+from typing import Any
+
+from tunefork._checkpoint import Checkpoint
+from tunefork._errors import OptionError, TuneError
+from tunefork._store import checkpoints
+from tunefork._store.files import is_out_of_room
+from tunefork._worker import protocol
+from tunefork._worker.context import TuneContext
+from tunefork._worker.job import Job, read_job, unpacked
+from tunefork._worker.metrics import plain_metrics
+from tunefork._worker.protocol import Assignment, Line, Reply
+
+_current: Session | None = None
+
+
+class AttemptOver(SystemExit):
+    """The tuner has stopped, paused or restarted the trial. `except Exception` lets it through.
+
+    Its exit code is not 0: a launcher ends the other ranks only when one fails.
+    """
+
+    def __init__(self, code: int = 75) -> None:
+        super().__init__(code)
+
+
+class Session:
+    def __init__(
+        self, assignment: Assignment | None = None, job: Job | None = None, main: bool = False
+    ) -> None:
+        self._job, self._main = job, main
+        self._line: Line | None = None
+        self._lock = threading.RLock()
+        self.over = False
+        self.unreported: str | None = None
+        """A staged checkpoint that goes with the next report."""
+        self.packed: Assignment = assignment or self._ask(("assignment",))
+
+    @cached_property
+    def assignment(self) -> Assignment:
+        return unpacked(self.packed, self.job)
+
+    def job(self) -> Job:
+        if self._job is None:
+            path, refusal = self._ask(("job",))
+            if refusal:
+                raise OptionError(refusal)
+            self._job = read_job(path)
+        return self._job
+
+    def stage(self) -> str:
+        """A new folder that becomes a checkpoint, with no copy, when it is passed to `send`."""
+        return checkpoints.new_staging(self.packed.folder)
+
+    def send(self, metrics: object, staged: str | None = None) -> bool:
+        """Report, and wait until the result is recorded. False when the attempt must end."""
+        return self.exchange(metrics, staged).go_on
+
+    def exchange(self, metrics: object, staged: str | None = None) -> Reply:
+        plain = plain_metrics(metrics)
+        if staged:
+            checkpoints.make_durable(staged)
+        unwinds = self._main and threading.current_thread() is threading.main_thread()
+        reply = Reply(*self._ask(("report", plain, staged, unwinds)))
+        self.over |= not reply.go_on
+        return reply
+
+    def saved(self, staged: str | None) -> None:
+        """Hand over the checkpoint that a reply asked for."""
+        if staged:
+            checkpoints.make_durable(staged)
+        self._ask(("saved", staged))
+
+    def checkpoint(self) -> Checkpoint | None:
+        if self.packed.checkpoint is None:
+            return None
+        self.tell("read")
+        return Checkpoint(self.packed.checkpoint)
+
+    def notify(self, text: str, kind: str = "trial") -> None:
+        """A warning for the driver's terminal and the journal. The same text is shown once a run."""
+        self.tell("notice", kind, text)
+
+    def fail(self, error: BaseException) -> None:
+        """Fail the attempt with this traceback. The first one that the driver gets stands."""
+        self.tell("failed", describe_error(error), self._is_our_disk(error), self._main)
+
+    def tell(self, *message: object) -> None:
+        with self._lock:
+            try:
+                self._connected().send(message)
+            except OSError:
+                raise AttemptOver from None
+
+    def _ask(self, message: tuple[Any, ...]) -> Any:
+        with self._lock:
+            try:
+                line = self._connected()
+                line.send(message)
+                return line.answer()
+            except (OSError, EOFError):
+                # The driver is gone, or has given this attempt up.
+                self.over = True
+                raise AttemptOver from None
+
+    def _connected(self) -> Line:
+        if self._line is None:
+            address = os.environ[protocol.ADDRESS_VARIABLE]
+            connection = socket.socket(socket.AF_INET if address.isdigit() else socket.AF_UNIX)
+            connection.settimeout(None)
+            connection.connect(("127.0.0.1", int(address)) if address.isdigit() else address)
+            hello = ("hello", os.environ[protocol.ATTEMPT_VARIABLE], os.getpid(), self._main)
+            connection.sendall(bytes.fromhex(os.environ[protocol.TOKEN_VARIABLE]) + protocol.frame(hello))
+            self._line = Line(connection)
+        return self._line
+
+    def _is_our_disk(self, error: BaseException) -> bool:
+        if not is_out_of_room(error):
+            return False
+        assert isinstance(error, OSError)
+        paths = [os.path.abspath(name) for name in (error.filename, error.filename2) if isinstance(name, str)]
+        return any(path.startswith(self.packed.folder) for path in paths)
+
+    def _forked(self) -> None:
+        if self._line:
+            self._line.socket.close()
+        self._line, self._lock, self._main = None, threading.RLock(), False
+
+
+def begin(assignment: Assignment | None, job: Job | None, main: bool) -> Session:
+    global _current
+    _current = Session(assignment, job, main)
+    return _current
+
+
+def current() -> Session | None:
+    """This process's session, or None outside a trial."""
+    if _current is None and protocol.ATTEMPT_VARIABLE in os.environ:
+        return begin(None, None, main=False)
+    return _current
+
+
+def rank() -> int:
+    """This process's rank among those that train one model; 0 where there is just one."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    if os.environ.get("RANK", "").isdigit():
+        return int(os.environ["RANK"])
+    for name in ("LOCAL_RANK", "NODE_RANK"):
+        if os.environ.get(name, "0") != "0":
+            return 1
+    if "multiprocessing.process" in sys.modules:
+        # torch.multiprocessing.spawn tells a process its number only through the arguments of its target.
+        process = sys.modules["multiprocessing.process"].current_process()
+        if getattr(getattr(process, "_target", None), "__module__", None) == "torch.multiprocessing.spawn":
+            return int(process._args[1])
+    return 0
+
+
+def report(metrics: object, checkpoint: Checkpoint | None = None) -> None:
+    if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
+        raise OptionError(
+            f"checkpoint= takes a Checkpoint, not {checkpoint!r:.80}. Use Checkpoint.from_directory(folder)."
+        )
+    session = current()
+    if session is None:
+        import warnings
+
+        plain_metrics(metrics)
+        warnings.warn("tune.report was called outside a trial, so nothing is recorded.", stacklevel=3)
+    elif rank() == 0:
+        staged, session.unreported = session.unreported, None
+        if checkpoint is not None:
+            if staged:
+                checkpoints.discard(staged)
+            staged = checkpoints.stage_copy(checkpoint.path, session.packed.folder)
+        if not session.send(metrics, staged):
+            raise AttemptOver
+
+
+def get_checkpoint() -> Checkpoint | None:
+    """The checkpoint to go on from, or None where the trial starts from scratch."""
+    session = current()
+    return session.checkpoint() if session else None
+
+
+def get_context() -> TuneContext:
+    """Facts about the running trial. Outside a trial, each is None."""
+    session = current()
+    return TuneContext(session.packed if session else None)
+
+
+def describe_error(error: BaseException) -> str:
+    """The traceback, without the frames of ours that lead to the trainable."""
+    import traceback
+
+    frames = error.__traceback__
+    ours = os.path.dirname(__file__)
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(ours):
+        frames = frames.tb_next
+    if isinstance(error, TuneError) and frames and frames.tb_frame.f_code.co_filename.startswith(ours):
+        frames = None
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def _after_fork() -> None:
+    if _current:
+        _current._forked()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

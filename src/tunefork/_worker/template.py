@@ -1,0 +1,206 @@
+"""The warm template, on Linux: it forks each attempt, and ends all that an attempt leaves behind.
+
+The template and each attempt are subreapers. So an attempt's descendants stay its own while it lives, however
+they detach, and become the template's children when it dies.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import gc
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import traceback
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import import_module
+from typing import NoReturn
+
+from tunefork._worker import attempt, protocol, session, surroundings
+from tunefork._worker.children import prepare_for_children
+from tunefork._worker.fork_safety import fork_is_safe
+from tunefork._worker.job import Job, read_job
+from tunefork._worker.protocol import Assignment, Line
+
+_SET_PARENT_DEATH_SIGNAL = 1
+_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+def serve_clean() -> NoReturn:
+    """In a new interpreter. Standard input is the line to the driver, which says how far to warm up."""
+    line = Line(socket.socket(fileno=os.dup(0)))
+    _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
+    job_path, load_job, shell, modules, threads = line.answer()
+    job = None
+    surroundings.limit_threads(threads)
+    if load_job:
+        try:
+            job = read_job(job_path)
+        except Exception:
+            line.send(("unfit", traceback.format_exc()))
+            os._exit(0)
+    serve(line, job, shell, modules, threads, os.path.dirname(job_path))
+
+
+def serve(
+    line: Line, job: Job | None, shell: Job, modules: Iterable[str], threads: int, scratch: str
+) -> NoReturn:
+    """Without a `job`, each attempt loads it for itself. `shell` has the job's settings and no user objects."""
+    template = _Template(line, job)
+    try:
+        template.detach()
+        surroundings.set_run_environment(shell)
+        _warm(modules)
+        surroundings.limit_threads(threads)
+        prepare_for_children()
+        if not fork_is_safe():
+            line.send(("unfit", None))
+            os._exit(0)
+        # Nothing of the driver's is collected, and so finalised, in an attempt; and fewer pages are copied.
+        gc.freeze()
+        line.send(("ready", None))
+        template.run()
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        try:
+            template.end_everything()
+            if template.driver_is_gone():
+                shutil.rmtree(scratch, ignore_errors=True)
+        finally:
+            os._exit(0)
+
+
+def _warm(modules: Iterable[str]) -> None:
+    for name in modules:
+        with suppress(Exception):
+            import_module(name)
+    if "torch" in sys.modules:
+        # The first optimiser that a process makes imports this, which takes over a second.
+        with suppress(Exception):
+            import_module("torch._dynamo")
+    if "numpy" in sys.modules:
+        import_module("numpy.random")
+
+
+class _Template:
+    def __init__(self, line: Line, job: Job | None) -> None:
+        self._line, self._job = line, job
+        self._driver = os.getppid()
+        self._attempts: dict[int, str] = {}
+        self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def detach(self) -> None:
+        """Signals from the terminal are for the driver, which must be the one to stop the run."""
+        with suppress(PermissionError):
+            os.setsid()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        surroundings.own_standard_streams()
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
+            signal.signal(number, lambda *_: None)
+        _prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGHUP, 0, 0, 0)
+
+    def driver_is_gone(self) -> bool:
+        return os.getppid() != self._driver
+
+    def run(self) -> None:
+        # These were registered by the driver, or for it: its temporary folders must outlive an attempt.
+        atexit._clear()
+        if "multiprocessing.process" in sys.modules:
+            sys.modules["multiprocessing.process"]._children.clear()
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
+        poll = select.poll()
+        poll.register(self._woken, select.POLLIN)
+        poll.register(self._line.socket, select.POLLIN)
+        while not self.driver_is_gone():
+            for number, _ in poll.poll():
+                if number == self._woken:
+                    os.read(self._woken, 4096)
+                    self._reap()
+                    continue
+                for command, key, detail in self._line.read():
+                    if command == "start":
+                        self._start(key, detail)
+                    else:
+                        self._signal(key, detail)
+
+    def end_everything(self) -> None:
+        self._attempts.clear()
+        self._sweep()
+
+    def _start(self, key: str, assignment: Assignment) -> None:
+        try:
+            pid = os.fork()
+        except OSError as error:
+            self._line.send(("unstarted", key, str(error)))
+            return
+        if pid:
+            self._attempts[pid] = key
+            return
+        try:
+            os.setpgid(0, 0)
+            _prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+            _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.signal(signal.SIGHUP, signal.SIG_DFL)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            self._line.socket.close()
+            os.environ[protocol.ATTEMPT_VARIABLE] = key
+            attempt.run_attempt(session.begin(assignment, self._job, main=True))
+        finally:
+            os._exit(1)
+
+    def _signal(self, key: str, number: int) -> None:
+        for pid in [pid for pid, each in self._attempts.items() if each == key]:
+            # The group may not exist yet, and the process may have left it.
+            for send in (os.killpg, os.kill):
+                with suppress(ProcessLookupError, PermissionError):
+                    send(pid, number)
+                    if number != signal.SIGKILL:
+                        break
+
+    def _reap(self) -> None:
+        ended = []
+        with suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] in self._attempts:
+                    ended.append(("exit", self._attempts.pop(child[0]), os.waitstatus_to_exitcode(child[1])))
+        if ended:
+            self._sweep()
+            for message in ended:
+                self._line.send(message)
+
+    def _sweep(self) -> None:
+        """End every child that is not a live attempt. Their children then arrive here in turn."""
+        spared: set[int] = set()
+        while orphans := _children() - self._attempts.keys() - spared:
+            for pid in orphans:
+                try:
+                    os.kill(pid, signal.SIGKILL)
+                except OSError:
+                    spared.add(pid)
+            for pid in orphans - spared:
+                with suppress(ChildProcessError):
+                    os.waitpid(pid, 0)
+
+
+def _children() -> set[int]:
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children", "rb", buffering=0) as file:
+            return set(map(int, file.read().split()))
+    except FileNotFoundError:
+        import psutil
+
+        return {child.pid for child in psutil.Process().children()}

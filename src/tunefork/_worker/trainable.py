@@ -1,0 +1,137 @@
+"""The class form of a trainable."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from typing import Any
+
+from tunefork._errors import OptionError
+from tunefork._values import Config
+from tunefork._worker import session
+
+_DICT = "_dict_checkpoint.pkl"
+
+
+class Trainable:
+    """Override `setup` and `step`; add `save_checkpoint` and `load_checkpoint` to pause, resume and use PBT.
+
+    The tuner calls `step` until a stop condition holds or a result has `done=True`.
+    """
+
+    _parameters: dict[str, Any] = {}  # noqa: RUF012 - replaced on the instance, never changed
+    _iteration = 0
+
+    def __init__(self, config: Config | None = None) -> None:
+        self.config = config if config is not None else {}
+        self.setup(self.config, **self._parameters)
+
+    def setup(self, config: Config) -> None:
+        """Build the model. Values from `with_parameters` arrive as keyword arguments."""
+
+    def step(self) -> dict[str, Any]:
+        """Train a little, and return the metrics."""
+        raise NotImplementedError(f"{type(self).__name__} must define step(self).")
+
+    def save_checkpoint(self, checkpoint_dir: str) -> Any:
+        """Write files into `checkpoint_dir`, or return a dict, which is pickled."""
+        raise NotImplementedError(f"{type(self).__name__} must define save_checkpoint(self, checkpoint_dir).")
+
+    def load_checkpoint(self, checkpoint: Any) -> None:
+        """Gets the dict or the path that `save_checkpoint` returned, or else the folder."""
+        raise NotImplementedError(f"{type(self).__name__} must define load_checkpoint(self, checkpoint).")
+
+    def cleanup(self) -> None:
+        """Called when the attempt ends."""
+
+    def reset_config(self, new_config: Config) -> bool:
+        """Never called: every attempt has a new process."""
+        return False
+
+    def log_result(self, result: dict[str, Any]) -> None:
+        """Called with each result of `step`."""
+
+    @classmethod
+    def default_resource_request(cls, config: Config) -> Any:
+        """Resources as `with_resources` takes them, or None for one CPU."""
+        return None
+
+    def train(self) -> dict[str, Any]:
+        """One `step`, counted."""
+        result = self.step()
+        if not isinstance(result, dict):
+            raise OptionError(
+                f"{type(self).__name__}.step must return a dict of metrics, not {result!r:.80}."
+            )
+        self._iteration += 1
+        self.log_result(result)
+        return result
+
+    def restore(self, checkpoint_path: str | os.PathLike[str]) -> None:
+        """Load a checkpoint that the tuner saved, for instance the best one after a search."""
+        folder = os.fspath(checkpoint_path)
+        saved = None
+        if os.path.exists(os.path.join(folder, _DICT)):
+            with open(os.path.join(folder, _DICT), "rb") as file:
+                saved = pickle.load(file)
+        self.load_checkpoint(
+            saved if isinstance(saved, dict) else os.path.join(folder, saved) if saved else folder
+        )
+
+    def stop(self) -> None:
+        self.cleanup()
+
+    def get_config(self) -> Config:
+        return self.config
+
+    @property
+    def iteration(self) -> int:
+        """The steps finished so far, those in the checkpoint included."""
+        return self._iteration
+
+    @property
+    def training_iteration(self) -> int:
+        return self._iteration
+
+    @property
+    def logdir(self) -> str:
+        return session.get_context().get_trial_dir() or os.getcwd()
+
+    @property
+    def trial_id(self) -> str:
+        return session.get_context().get_trial_id() or "default"
+
+    @property
+    def trial_name(self) -> str:
+        return session.get_context().get_trial_name() or "default"
+
+    @property
+    def trial_resources(self) -> Any:
+        return session.get_context().get_trial_resources()
+
+
+def can_save(trainable: object) -> bool:
+    return (
+        is_class(trainable) and getattr(trainable, "save_checkpoint", None) is not Trainable.save_checkpoint
+    )
+
+
+def is_class(trainable: object) -> bool:
+    return isinstance(trainable, type) and issubclass(trainable, Trainable)
+
+
+def save_into(instance: Trainable, folder: str) -> None:
+    import cloudpickle
+
+    saved = instance.save_checkpoint(folder)
+    if isinstance(saved, (str, os.PathLike)):
+        # Older scripts return the file that they wrote, and expect it back.
+        saved = os.path.relpath(saved, folder)
+        if saved.startswith(os.pardir):
+            raise OptionError(f"save_checkpoint returned a path outside {folder}. Write the files in there.")
+        saved = None if saved == os.curdir else saved
+    elif saved is not None and not isinstance(saved, dict):
+        raise OptionError(f"save_checkpoint must return a dict or None, not {saved!r:.80}.")
+    if saved is not None:
+        with open(os.path.join(folder, _DICT), "wb") as file:
+            cloudpickle.dump(saved, file)

@@ -1,0 +1,68 @@
+"""What a trainable calls, in today's spelling and the older ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from tunefork._checkpoint import Checkpoint
+from tunefork._errors import OptionError
+from tunefork._store import checkpoints
+from tunefork._worker import session
+from tunefork._worker.metrics import DEFAULT_METRIC
+
+_NOTHING: Any = object()
+
+
+def report(metrics: Any = _NOTHING, *, checkpoint: Checkpoint | None = None, **named: Any) -> None:
+    """Record one result, and wait for the tuner's answer. When this returns, the result is safe.
+
+    Where the tuner stops or pauses the trial, the call raises an exception that `except Exception` lets
+    through. In multi-process training only rank 0's calls count.
+    """
+    if metrics is _NOTHING:
+        metrics = named
+    elif named:
+        metrics = {**(metrics if isinstance(metrics, Mapping) else {DEFAULT_METRIC: metrics}), **named}
+    session.report(metrics, checkpoint)
+
+
+def get_trial_dir() -> str | None:
+    return session.get_context().get_trial_dir()
+
+
+def get_trial_id() -> str | None:
+    return session.get_context().get_trial_id()
+
+
+def get_trial_name() -> str | None:
+    return session.get_context().get_trial_name()
+
+
+def get_trial_resources() -> Any:
+    return session.get_context().get_trial_resources()
+
+
+def is_session_enabled() -> bool:
+    """Whether this process is part of a trial."""
+    return session.current() is not None
+
+
+@contextmanager
+def checkpoint_dir(step: int) -> Iterator[str]:
+    """A folder to write a checkpoint into. It goes with the next `report`."""
+    if step is None:
+        raise OptionError("tune.checkpoint_dir needs the step: tune.checkpoint_dir(step=epoch).")
+    current = session.current()
+    if current is None or session.rank() != 0:
+        import tempfile
+
+        with tempfile.TemporaryDirectory() as unused:
+            yield unused
+        return
+    staged = current.stage()
+    yield staged
+    if current.unreported:
+        checkpoints.discard(current.unreported)
+    current.unreported = staged

@@ -1,0 +1,57 @@
+"""Checks on the options that users pass. None is ever ignored in silence."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from tunefork._errors import OptionError, did_you_mean
+
+_Params = ParamSpec("_Params")
+_Result = TypeVar("_Result")
+_Class = TypeVar("_Class", bound=type)
+
+
+def known_options(function: Callable[_Params, _Result], owner: str = "") -> Callable[_Params, _Result]:
+    """Refuse an unknown keyword by name, with the nearest known one."""
+    code = function.__code__
+    known = [name for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if name != "self"]
+
+    @functools.wraps(function)
+    def checked(*args: _Params.args, **kwargs: _Params.kwargs) -> _Result:
+        for name in kwargs.keys() - known:
+            hint = did_you_mean(name, known) or f" Its options are: {', '.join(known)}."
+            raise OptionError(f"{owner or function.__name__} has no option {name!r}.{hint}")
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def known_fields(kind: _Class) -> _Class:
+    kind.__init__ = known_options(kind.__init__, kind.__name__)  # type: ignore[misc]
+    return kind
+
+
+def whole(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or float(value) % 1 or value < least:
+        raise OptionError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return int(float(value)) if isinstance(value, float) else int(value)  # type: ignore[call-overload]
+
+
+def seconds(name: str, value: object) -> float | None:
+    """A number of seconds, or a timedelta."""
+    if value is None:
+        return None
+    number = value.total_seconds() if hasattr(value, "total_seconds") else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real) or not float(number) > 0:
+        raise OptionError(f"{name} must be a number of seconds above 0, or a timedelta, not {value!r}.")
+    return float(number)
+
+
+def of_kind(name: str, value: object, kind: type | tuple[type, ...], wanted: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        origin = type(value).__module__
+        hint = " It comes from Ray: import it from tunefork instead." if origin.startswith("ray.") else ""
+        raise OptionError(f"{name} must be {wanted}, not {value!r:.80}.{hint}")

@@ -1,0 +1,7 @@
+"""Searchers: what chooses the configs. Subclass `Searcher` to write your own."""
+
+from tunefork._core.searcher import Searcher
+from tunefork._searchers.variants import BasicVariantGenerator
+from tunefork.tune._wrappers import ConcurrencyLimiter, Repeater
+
+__all__ = ["BasicVariantGenerator", "ConcurrencyLimiter", "Repeater", "Searcher"]
