@@ -201,7 +201,9 @@ class Engine:
         if not self.state.paused:
             return False
         answers: Mapping[str, Decision] = self._scheduler.on_free_slot(can_add)
-        decisions = {trial_id: each for trial_id, each in answers.items() if not isinstance(each, Pause)}
+        decisions: dict[str, Decision] = {
+            trial_id: each for trial_id, each in answers.items() if not isinstance(each, Pause)
+        }
         for trial_id, decision in decisions.items():
             if trial_id not in self.state.paused:
                 raise OptionError(f"on_free_slot decided about {trial_id!r}, which is not a paused trial.")

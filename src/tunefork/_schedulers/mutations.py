@@ -78,16 +78,15 @@ def _perturbed(
         return domain.categories[min(max(index + (1, -1)[which], 0), len(domain.categories) - 1)]
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return _draw(domain, config, rng)
-    factor = factors[which]
+    factor, number = factors[which], float(value)
     if not isinstance(domain, (Float, Integer, Normal)):
         # A function has no bounds, and only what it returns tells whether it deals in whole numbers.
         sample = _draw(domain, config, rng)
         if isinstance(sample, numbers.Integral):
             # Nothing says that zero is allowed, as for a batch size it is not.
-            moved = _stepped(int(value), factor)
-            return moved if moved > 0 or int(value) < 0 else int(value)
-        return float(value) * factor if value else sample
-    number = float(value)
+            moved = _stepped(round(number), factor)
+            return moved if moved > 0 or round(number) < 0 else round(number)
+        return number * factor if number else sample
     if domain.q:
         return domain.nearest(_stepped(round(number / domain.q), factor) * domain.q)
     # No factor moves a zero.

@@ -18,12 +18,13 @@ from tunefork._values import Config, copied
 
 
 @dataclass(slots=True)
-class _Member:
+class Member:
     trial: Trial
     score: float | None = None
     """Of its latest checkpoint, so that a donor is judged by the very weights it gives."""
     scored_at: float = 0.0
     perturbed_at: float = 0.0
+    perturbed_score: float | None = None
     turns: int = 0
 
 
@@ -76,13 +77,13 @@ class PopulationBasedTraining(Scheduler):
     def start(self) -> None:
         if self.search.num_samples < 0:
             raise OptionError("PBT needs a population of a fixed size. Give num_samples a number above 1.")
-        self._members: dict[str, _Member] = {}
+        self._members: dict[str, Member] = {}
 
     def first_config(self, config: Config, index: int) -> Config:
         return self._mutations.filled(config, stream(self.search.seed, "first", index))
 
     def on_trial_added(self, trial: Trial) -> None:
-        self._members[trial.trial_id] = _Member(trial)
+        self._members[trial.trial_id] = Member(trial)
 
     def on_result(self, trial: Trial, step: float, score: float) -> Decision:
         if not self._take_in(trial, step, score):
@@ -98,11 +99,8 @@ class PopulationBasedTraining(Scheduler):
     def on_decision(self, trial: Trial, decision: Decision) -> None:
         if isinstance(decision, Restart) and decision.donor:
             member, donor = self._members[trial.trial_id], self._members[decision.donor]
-            member.score, member.scored_at, member.perturbed_at = (
-                donor.score,
-                donor.scored_at,
-                donor.scored_at,
-            )
+            member.score = member.perturbed_score = donor.score
+            member.scored_at = member.perturbed_at = donor.scored_at
 
     def on_free_slot(self, can_add: bool) -> Mapping[str, Decision]:
         state = self.search.state
@@ -117,9 +115,12 @@ class PopulationBasedTraining(Scheduler):
             for trial_id, trial in state.paused.items()
         }
 
-    def explore(self, donor: Trial, rng: random.Random) -> Config:
+    def _mutated(self, donor: Trial, rng: random.Random) -> Config:
+        return self._mutations.mutated(donor.config, self._resample, self._factors, rng)
+
+    def _explore(self, donor: Trial, rng: random.Random) -> Config:
         """The config with which a copy of `donor` goes on."""
-        config = self._mutations.mutated(donor.config, self._resample, self._factors, rng)
+        config = self._mutated(donor, rng)
         if self._custom is None:
             return config
         with seeded_globals(rng):
@@ -146,9 +147,12 @@ class PopulationBasedTraining(Scheduler):
                 trial,
             )
         if due and trial.can_pause:
-            member.perturbed_at = step
-            member.turns += 1
+            self._on_turn(member, step, score)
         return due and trial.can_pause
+
+    def _on_turn(self, member: Member, step: float, score: float) -> None:
+        member.perturbed_at, member.perturbed_score = step, score
+        member.turns += 1
 
     def _ranking(self) -> list[tuple[float, Trial]]:
         """The unfinished members that have a score, worst first."""
@@ -179,4 +183,4 @@ class PopulationBasedTraining(Scheduler):
             return None
         rng = stream(self.search.seed, "exploit", trial.index, self._members[trial.trial_id].turns)
         donor = donors[int(rng.random() * len(donors))]
-        return Restart(self.explore(donor, rng), donor.trial_id, pause)
+        return Restart(self._explore(donor, rng), donor.trial_id, pause)

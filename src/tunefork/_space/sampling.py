@@ -110,7 +110,7 @@ class _View(dict[Any, Any]):
         return self[key]
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        return self[key] if key in self else default  # noqa: SIM401 - this is get
 
 
 class _UnknownKeyError(OptionError, KeyError):

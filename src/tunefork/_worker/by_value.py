@@ -19,9 +19,10 @@ from tunefork._store.pickling import copy_if_unimportable
 
 def dump(value: object, file: IO[bytes], reducers: Mapping[type, Any] | None = None) -> None:
     scripted: list[Any] = []
+    table = ChainMap(dict(reducers or {}), cloudpickle.Pickler.dispatch_table)
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        dispatch_table = ChainMap(dict(reducers or {}), cloudpickle.Pickler.dispatch_table)
+        dispatch_table = table
 
         def reducer_override(self, found: Any) -> Any:
             if isinstance(found, (type, FunctionType)):
