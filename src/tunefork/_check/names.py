@@ -1,0 +1,48 @@
+"""Metric names that are known only in part: `ANY` stands for text that can't be resolved."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import product
+from math import prod
+
+ANY = "\0"
+_MOST_NAMES = 500
+_LONGEST_NAME = 1000
+
+
+def can_be(pattern: str, name: str) -> bool:
+    if ANY not in pattern:
+        return pattern == name
+    first, *middle, last = pattern.split(ANY)
+    if not name.startswith(first):
+        return False
+    position = len(first)
+    for part in middle:
+        position = name.find(part, position)
+        if position < 0:
+            return False
+        position += len(part)
+    return name[position:].endswith(last)
+
+
+def joined(parts: Sequence[Sequence[str]]) -> list[str]:
+    """Every name made of one choice for each part."""
+    if prod(map(len, parts)) > _MOST_NAMES:
+        parts = [part if len(part) == 1 else [ANY] for part in parts]
+    names = (re.sub(f"{ANY}+", ANY, "".join(choice)) for choice in product(*parts))
+    return [name if len(name) <= _LONGEST_NAME else ANY for name in names]
+
+
+def is_logged(name: str, logged: Iterable[str]) -> bool:
+    # Lightning adds the suffix when there are several loaders, and the source seldom tells how many.
+    plain = re.sub(r"/dataloader_idx_\d+$", "", name)
+    # ModelCheckpoint supplies the first two, and LearningRateMonitor the third.
+    supplied = ("epoch", "step", f"lr-{ANY}")
+    return any(can_be(pattern, name) or can_be(pattern, plain) for pattern in (*supplied, *logged))
+
+
+def in_template(filename: str) -> list[str]:
+    """The names that a checkpoint's filename, such as `{epoch}-{val_loss:.2f}`, asks for."""
+    return re.findall(r"\{([^{}:]+)[:}]", filename)

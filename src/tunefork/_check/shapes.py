@@ -1,0 +1,107 @@
+"""What an expression may stand for.
+
+An expression has a list of possible values. A string is a name, perhaps with `ANY` in it, and `ANY`
+alone is a value of which nothing is known. A class or function of the project is its syntax node,
+and a module is its path. The contents of containers are worked out only when asked for.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from tunefork._check.names import ANY
+
+Value: TypeAlias = "str | int | float | Path | ast.AST | Instance | Outside | Items | Table | None"
+Values: TypeAlias = "list[Value]"
+Lazy: TypeAlias = "Callable[[], Values]"
+Frame: TypeAlias = "Mapping[ast.AST, Lazy]"
+"""The arguments of the calls being followed, by parameter."""
+
+
+@dataclass(frozen=True)
+class Instance:
+    of: ast.ClassDef
+
+
+@dataclass(frozen=True, eq=False)
+class Outside:
+    """Something from a package whose source is not read, or the result of calling it."""
+
+    dotted: str
+    call: ast.Call | None = None
+    frame: Frame | None = None
+
+    @property
+    def name(self) -> str:
+        return self.dotted.rpartition(".")[2]
+
+    @property
+    def package(self) -> str:
+        return self.dotted.partition(".")[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Items:
+    items: tuple[Lazy, ...]
+    ordered: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    entries: tuple[tuple[Lazy, Lazy], ...]
+    is_metrics: bool = False
+    """A torchmetrics collection, whose keys are also those of what it returns."""
+
+
+def unknown() -> Values:
+    return [ANY]
+
+
+def given(values: Values) -> Lazy:
+    return lambda: values
+
+
+def texts(values: Iterable[Value]) -> list[str]:
+    """The values as they would appear in an f-string."""
+    shown = (str(value) if isinstance(value, str | int | None) else ANY for value in values)
+    return list(dict.fromkeys(shown)) or [ANY]
+
+
+def entries(values: Values) -> tuple[tuple[Lazy, Lazy], ...]:
+    found: list[tuple[Lazy, Lazy]] = []
+    for value in values:
+        if value is not None:
+            found += value.entries if isinstance(value, Table) else [(unknown, unknown)]
+    return tuple(found)
+
+
+def elements(values: Values) -> Values:
+    """What a loop over any of the values would see."""
+    found: Values = []
+    for value in values:
+        if isinstance(value, Items):
+            found += [element for item in value.items for element in item()]
+        elif value is not None:
+            found += [key for keys, _ in entries([value]) for key in keys()]
+    return list(dict.fromkeys(found))
+
+
+def subscript(values: Values, keys: Values) -> Values:
+    found: Values = []
+    for value in values:
+        if isinstance(value, Items):
+            index = keys[0] if len(keys) == 1 and value.ordered else None
+            if isinstance(index, int) and index < len(value.items):
+                found += value.items[index]()
+            else:
+                found += elements([value])
+        elif value is not None:
+            wanted = texts(keys)
+            for names, held in entries([value]):
+                if any(a == b or ANY in a or ANY in b for a in texts(names()) for b in wanted):
+                    found += held()
+    return found

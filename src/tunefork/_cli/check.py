@@ -1,0 +1,56 @@
+"""`tunefork check`"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+
+@click.command("check", short_help="Find monitored names that Lightning code never logs.")
+@click.argument(
+    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False)
+)
+@click.option(
+    "--exclude",
+    metavar="GLOB",
+    multiple=True,
+    help="Report nothing in matching files or folders. May be repeated.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+@click.pass_context
+def command(ctx: click.Context, paths: tuple[Path, ...], exclude: tuple[str, ...], as_json: bool) -> None:
+    """Find monitored names that Lightning code never logs, without running it.
+
+    PATH is a Python file, a notebook, a YAML config or a folder of them. A name that can't be worked out
+    from the source is never a fault, nor is one on a line that ends in `# tunefork: ignore`.
+
+    Exits with 1 for a fault, or else with 2 if a file that you named can't be read.
+    """
+    from tunefork._check import check
+
+    outcome = check(paths, exclude)
+    for skipped in outcome.skipped:
+        _echo(f"{skipped.file}:{skipped.line}: not checked: {skipped.message}", err=True)
+    if as_json:
+        click.echo(json.dumps(asdict(outcome), indent=2))
+    else:
+        for finding in outcome.findings:
+            _echo(f"{finding.file}:{finding.line}: {finding.message}")
+        faults = _counted(len(outcome.findings), "fault")
+        click.echo(f"Checked {_counted(outcome.files, 'file')}: {faults} found.", err=True)
+    if outcome.findings:
+        ctx.exit(1)
+    if any(Path(skipped.file) in paths for skipped in outcome.skipped):
+        ctx.exit(2)
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number or 'no'} {noun}{'' if number == 1 else 's'}"
+
+
+def _echo(line: str, err: bool = False) -> None:
+    # A file's name, or a string in it, need not be valid Unicode.
+    click.echo(line.encode("utf-8", "backslashreplace").decode(), err=err)
