@@ -21,4 +21,4 @@ def warn(text: str) -> None:
     if (trial := session.current()) is None:
         warnings.warn(text, MonitorWarning, stacklevel=2)
     else:
-        trial.notify(f"{MonitorWarning.__name__}: {text}")
+        trial.notify(f"{text} ({MonitorWarning.__name__})", kind="monitor")

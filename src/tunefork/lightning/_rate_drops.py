@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
-
-from tunefork._worker import session
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -34,8 +33,7 @@ class RateDrops:
         if not drops or not trainer.is_global_zero:
             return
         change = ", ".join(dict.fromkeys(drops))
-        text = f"{type(scheduler).__name__} lowered the learning rate {change}."
-        if (trial := session.current()) is None:
-            trainer.lightning_module.print(f"Epoch {trainer.current_epoch}: {text}")
-        else:
-            trial.notify(f"Trial {trial.packed.trial_id}, epoch {trainer.current_epoch}: {text}", kind="lr")
+        trainer.lightning_module.print(
+            f"Epoch {trainer.current_epoch}: {type(scheduler).__name__} lowered the learning rate {change}."
+        )
+        sys.stdout.flush()

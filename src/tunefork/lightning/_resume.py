@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from tunefork._values import flatten, to_plain
 from tunefork._worker import session
-from tunefork._worker.protocol import ATTEMPT_VARIABLE
+from tunefork._worker.protocol import ATTEMPT_VARIABLE, TOKEN_VARIABLE
 from tunefork.lightning import _mutation, _random_state
 from tunefork.lightning._base import Callback, after, from_every_rank, wrap
-from tunefork.lightning._faults import warn
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -85,16 +86,16 @@ class Resumption(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trial = session.current()
-        if self._complaint and trainer.is_global_zero:
-            warn(self._complaint)
+        if trial is not None and self._complaint:
+            trial.notify(self._complaint)
         if trial is None or not self._loaded:
             return
         _mutation.apply_changes(trainer, self._loaded["built"], self._loaded["saved"], self._built)
         changed = _changed_keys(trial)
-        if self._built == self._loaded["built"] and trainer.is_global_zero:
+        if self._built == self._loaded["built"]:
             for key in sorted(changed):
                 if key.rpartition("/")[2] in ("lr", "learning_rate"):
-                    warn(
+                    trial.notify(
                         f"The config's {key!r} has changed since the checkpoint, but configure_optimizers "
                         "built the same optimiser as before. Make the model from the config, not with "
                         "load_from_checkpoint, which brings back the old hyperparameters."
@@ -178,9 +179,9 @@ def _changed_keys(trial: session.Session) -> set[str]:
 
 def _count_fit(trial: session.Session) -> int:
     """Which call of `fit` in this attempt this is. A file keeps count, as each may run in a new process."""
-    path = os.path.join(trial.assignment.folder, _FIT_COUNT)
-    attempt = f"{os.environ[ATTEMPT_VARIABLE]}\n"
-    with open(path, "a+", encoding="utf-8") as file:
-        file.write(attempt)
-        file.seek(0)
-        return file.readlines().count(attempt)
+    # Attempts are numbered anew when a search is restored; the token tells those runs apart.
+    attempt = hashlib.sha256((os.environ[TOKEN_VARIABLE] + os.environ[ATTEMPT_VARIABLE]).encode()).hexdigest()
+    path = Path(trial.assignment.folder, _FIT_COUNT)
+    count = 1 + (path.read_text().count(attempt) if path.exists() else 0)
+    path.write_text(f"{attempt}\n" * count)
+    return count
