@@ -3,6 +3,7 @@
 from tunefork._core.decisions import Continue, Pause, Restart, Stop
 from tunefork._core.scheduler import Scheduler
 from tunefork._schedulers.asha import ASHAScheduler
+from tunefork._schedulers.auto import AutoScheduler
 from tunefork._schedulers.fifo import FIFOScheduler
 from tunefork._schedulers.pbt import PopulationBasedTraining
 from tunefork.tune.schedulers._replay import PopulationBasedTrainingReplay
@@ -12,6 +13,7 @@ AsyncHyperBandScheduler = ASHAScheduler
 __all__ = [
     "ASHAScheduler",
     "AsyncHyperBandScheduler",
+    "AutoScheduler",
     "Continue",
     "FIFOScheduler",
     "Pause",

@@ -1,7 +1,8 @@
 """Searchers: what chooses the configs. Subclass `Searcher` to write your own."""
 
 from tunefork._core.searcher import Searcher
+from tunefork._searchers.auto import AutoSearch
 from tunefork._searchers.variants import BasicVariantGenerator
 from tunefork.tune._wrappers import ConcurrencyLimiter, Repeater
 
-__all__ = ["BasicVariantGenerator", "ConcurrencyLimiter", "Repeater", "Searcher"]
+__all__ = ["AutoSearch", "BasicVariantGenerator", "ConcurrencyLimiter", "Repeater", "Searcher"]

@@ -1,0 +1,242 @@
+"""Successive halving on forecasts of the learning curves."""
+
+from __future__ import annotations
+
+import math
+from bisect import insort
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tunefork._core.decisions import Continue, Decision, Pause, Stop
+from tunefork._core.scheduler import Scheduler
+from tunefork._core.trial import Trial
+from tunefork._errors import OptionError
+from tunefork._schedulers.auto_curve import Curve, Outlook
+from tunefork._values import finite, is_number
+
+# One in so many passes each rung. The first is mild because one point shows no trend.
+_FACTORS = (2, 3, 3, 2, 2, 2)
+# Below this rung a flat curve may be a slow start, so none is given up as hopeless.
+_FIRST_STRICT_RUNG = 3
+# From this rung the most promising trial of all need not wait for its turn.
+_FIRST_EXPRESS_RUNG = 4
+# How far above the best score forecasts may go, as a share of its lead over a typical first score.
+_HEADROOM = 0.4
+# These bound the time for a decision, and the checkpoints that paused trials hold on disk.
+_MOST_WAITING = 16
+_MOST_REMEMBERED = 64
+
+
+@dataclass(eq=False)
+class _Rung:
+    number: int
+    step: float
+    arrived: int = 0
+    passed: int = 0
+    recent: deque[Outlook] = field(default_factory=lambda: deque(maxlen=_MOST_REMEMBERED))
+    waiting: dict[Trial, Outlook] = field(default_factory=dict)
+
+    @property
+    def factor(self) -> int:
+        return _FACTORS[min(self.number, len(_FACTORS) - 1)]
+
+
+@dataclass(eq=False)
+class _Progress:
+    curve: Curve = field(default_factory=Curve)
+    rung: _Rung | None = None
+    """The highest that the trial has reached."""
+    undecided: bool = False
+    """Whether its latest result is the one that reached `rung`."""
+
+
+class AutoScheduler(Scheduler):
+    """Gives training to the trials whose curves are heading for the best score by step `max_t`.
+
+    At rungs that double in steps, trials are ranked by a forecast and the best go on. A trial with a
+    checkpoint waits there, paused, until it is the best one waiting; one without is judged on the spot.
+    The trial with the best score is trained to `max_t`. No trial is judged before `grace_period`, which
+    defaults to 1/64 of `max_t`, rounded up.
+    """
+
+    def __init__(
+        self,
+        max_t: float,
+        *,
+        grace_period: float | None = None,
+        time_attr: str = "training_iteration",
+        metric: str | None = None,
+        mode: str | None = None,
+    ) -> None:
+        super().__init__(time_attr, metric, mode)
+        if not is_number(max_t) or finite(max_t) is None or max_t <= 0:
+            raise OptionError(
+                f"AutoScheduler has max_t={max_t!r}. Give the length of a full training as a number "
+                "above 0, such as max_t=50 for 50 epochs."
+            )
+        if grace_period is not None and not (is_number(grace_period) and 0 < grace_period <= max_t):
+            raise OptionError(
+                f"AutoScheduler needs 0 < grace_period <= max_t, but grace_period={grace_period!r} and "
+                f"max_t={max_t}."
+            )
+        self._max_t, self._grace = max_t, grace_period or math.ceil(max_t / 64)
+
+    def start(self) -> None:
+        # Close to the end, finishing costs less than a pause.
+        count = math.ceil(math.log2(0.8 * self._max_t / self._grace))
+        self._rungs = [_Rung(number, self._grace * 2**number) for number in range(count)]
+        self._progress: dict[Trial, _Progress] = {}
+        self._first_scores: list[float] = []
+        self._best = self._ceiling = -math.inf
+        self._any_finished = False
+
+    def on_result(self, trial: Trial, step: float, score: float) -> Decision:
+        self.replay_result(trial, step, score)
+        if step >= self._max_t:
+            return self._finish()
+        progress = self._progress[trial]
+        rung = progress.rung
+        if rung is None or not progress.undecided:
+            return Continue()
+        if math.isnan(score):
+            return Stop(f"its metric was not finite at step {step:g}")
+        outlook = progress.curve.outlook()
+        if self._hopeless(rung, outlook):
+            return _out_of_reach(outlook)
+        # A trainable that ignores its checkpoints would start from scratch after each pause.
+        if not trial.can_pause or self.search.state.checkpoints_unread:
+            return Continue() if self._makes_cut(rung, outlook) else _below_cut(outlook)
+        if self._leads(rung, outlook) and self._has_turn(rung, outlook, rung.passed - 1):
+            return Continue()
+        # With no other work left, the trial would be resumed as soon as it was paused.
+        last_work = not self.search.unborn and not any(low.waiting for low in self._rungs[: rung.number + 1])
+        return Continue() if last_work and self._makes_cut(rung, outlook) else Pause()
+
+    def replay_result(self, trial: Trial, step: float, score: float) -> None:
+        progress = self._progress.setdefault(trial, _Progress())
+        scored = not math.isnan(score)
+        if scored:
+            if not progress.curve:
+                insort(self._first_scores, score)
+            progress.curve.add(step, score)
+            self._best = max(self._best, score)
+            typical = self._first_scores[len(self._first_scores) // 2]
+            self._ceiling = self._best + _HEADROOM * (self._best - typical)
+        reached = next((rung for rung in reversed(self._rungs) if rung.step <= step < self._max_t), None)
+        progress.undecided = bool(reached and (not progress.rung or reached.number > progress.rung.number))
+        self._any_finished |= step >= self._max_t
+        if reached and progress.undecided:
+            progress.rung = reached
+            reached.arrived += 1
+            # Only decisions other than Continue are told to a scheduler, so it has passed until one is.
+            reached.passed += 1
+            if scored:
+                reached.recent.append(progress.curve.outlook())
+
+    def on_unscored(self, trial: Trial, step: float) -> Decision:
+        # A counter such as "epoch" may come again with the metric, so it must be passed, not just reached.
+        over = step >= self._max_t if self.time_attr == "training_iteration" else step > self._max_t
+        self._any_finished |= over
+        if trial in self._progress:
+            self._progress[trial].undecided = False
+        return self._finish() if over else Continue()
+
+    def on_decision(self, trial: Trial, decision: Decision) -> None:
+        progress = self._progress.get(trial)
+        if progress is None or progress.rung is None:
+            return
+        rung = progress.rung
+        if progress.undecided:
+            progress.undecided = False
+            rung.passed -= 1
+            if isinstance(decision, Pause):
+                rung.waiting[trial] = progress.curve.outlook()
+        elif rung.waiting.pop(trial, None) and isinstance(decision, Continue):
+            rung.passed += 1
+
+    def on_trial_ended(self, trial: Trial) -> None:
+        progress = self._progress.get(trial)
+        if progress and progress.rung:
+            progress.rung.waiting.pop(trial, None)
+        # A failed trial may be taken up again.
+        if trial.status == "TERMINATED":
+            self._progress.pop(trial, None)
+
+    def on_free_slot(self, can_add: bool) -> Mapping[str, Decision]:
+        queues = [(rung, queue) for rung in self._rungs if (queue := self._queue(rung))]
+        if dropped := self._dropped(queues):
+            return dropped
+        for rung, (first, *_) in reversed(queues):
+            # A trial that is still coming down keeps its turn.
+            if first.status == "PAUSED" and self._has_turn(rung, rung.waiting[first], rung.passed):
+                return {first.trial_id: Continue()}
+        return {} if can_add else self._wind_down(queues)
+
+    def _queue(self, rung: _Rung) -> list[Trial]:
+        """The trials that are paused at the rung or about to be, most promising first."""
+        trials = [trial for trial in rung.waiting if trial.status == "PAUSED" or trial.decision is not None]
+        return sorted(trials, key=lambda trial: -self._forecast(rung.waiting[trial]))
+
+    def _dropped(self, queues: list[tuple[_Rung, list[Trial]]]) -> dict[str, Decision]:
+        stops: dict[str, Decision] = {}
+        for rung, queue in queues:
+            for place, trial in enumerate(queue):
+                outlook = rung.waiting[trial]
+                if trial.status != "PAUSED":
+                    continue
+                if self._hopeless(rung, outlook):
+                    stops[trial.trial_id] = _out_of_reach(outlook)
+                elif place >= _MOST_WAITING and outlook.best < self._best:
+                    stops[trial.trial_id] = _below_cut(outlook)
+        return stops
+
+    def _wind_down(self, queues: list[tuple[_Rung, list[Trial]]]) -> dict[str, Decision]:
+        """No new trial will earn the waiting ones a turn: judge them as they stand, low rungs first."""
+        paused = [(rung, trial) for rung, queue in queues for trial in queue if trial.status == "PAUSED"]
+        for rung, trial in paused:
+            if self._makes_cut(rung, rung.waiting[trial]):
+                return {trial.trial_id: Continue()}
+        if not paused or self.search.state.running:
+            return {}
+        if not self._any_finished:
+            # Those that were ahead failed, or ended by themselves.
+            _, trial = max(paused, key=lambda place: place[0].number)
+            return {trial.trial_id: Continue()}
+        return {trial.trial_id: _below_cut(rung.waiting[trial]) for rung, trial in paused}
+
+    def _forecast(self, outlook: Outlook) -> float:
+        return outlook.likely(self._max_t, self._ceiling)
+
+    def _hopeless(self, rung: _Rung, outlook: Outlook) -> bool:
+        strict = self._any_finished and rung.number >= _FIRST_STRICT_RUNG
+        return strict and outlook.at_most(self._max_t) < self._best
+
+    def _leads(self, rung: _Rung, outlook: Outlook) -> bool:
+        forecast = self._forecast(outlook)
+        return all(self._forecast(other) <= forecast for other in rung.waiting.values())
+
+    def _has_turn(self, rung: _Rung, outlook: Outlook, passed: int) -> bool:
+        if passed < rung.arrived // rung.factor:
+            return True
+        if rung.number < _FIRST_EXPRESS_RUNG:
+            return False
+        return self._forecast(outlook) >= self._best and self._leads(rung, outlook)
+
+    def _makes_cut(self, rung: _Rung, outlook: Outlook) -> bool:
+        if outlook.best >= self._best:
+            return True
+        forecast = self._forecast(outlook)
+        ahead = sum(self._forecast(other) > forecast for other in rung.recent)
+        return ahead < len(rung.recent) / rung.factor
+
+    def _finish(self) -> Stop:
+        return Stop(f"reached max_t={self._max_t}", early=False)
+
+
+def _below_cut(outlook: Outlook) -> Stop:
+    return Stop(f"its forecast at step {outlook.step:g} was below the cut")
+
+
+def _out_of_reach(outlook: Outlook) -> Stop:
+    return Stop(f"at step {outlook.step:g} it was improving too slowly to catch the best trial")
