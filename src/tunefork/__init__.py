@@ -5,21 +5,26 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tunefork._ray_paths import missing_attribute
 from tunefork._version import __version__
 
 if TYPE_CHECKING:
     from tunefork._analysis.experiment import Experiment, load
     from tunefork._analysis.schedule import Schedule
+    from tunefork._objects import ObjectRef, get, put
     from tunefork._runner.runtime import cluster_resources, init, is_initialized, shutdown
 
 __all__ = [
     "Experiment",
+    "ObjectRef",
     "Schedule",
     "__version__",
     "cluster_resources",
+    "get",
     "init",
     "is_initialized",
     "load",
+    "put",
     "shutdown",
 ]
 
@@ -28,18 +33,18 @@ _HOMES = {
     "Experiment": "_analysis.experiment",
     "load": "_analysis.experiment",
     "Schedule": "_analysis.schedule",
+    "ObjectRef": "_objects",
+    "get": "_objects",
+    "put": "_objects",
     "cluster_resources": "_runner.runtime",
     "init": "_runner.runtime",
     "is_initialized": "_runner.runtime",
     "shutdown": "_runner.runtime",
 }
-_FRONTS = ("air", "lightning", "train", "tune")
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name in _HOMES:
             return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-        if name in _FRONTS:
-            return import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module 'tunefork' has no attribute {name!r}")
+        return missing_attribute(__name__, name)

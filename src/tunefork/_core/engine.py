@@ -34,6 +34,7 @@ class Engine:
         self.search = Search(
             rules.space, rules.metric, rules.mode, created.seed, rules.num_samples, self.state
         )
+        self.search.max_running = rules.max_running
         self.outbox: list[events.Event] = []
         self.proposals = Proposals(self.search, rules, namer)
         self._scheduler = rules.scheduler
@@ -41,7 +42,7 @@ class Engine:
         self.objective = ObjectiveWatch(
             self.search, self._judge.objectives, self._judge.others, rules.check_metric
         )
-        self._retention = Retention(rules.keep, rules.metric, rules.mode)
+        self._retention = Retention(rules.keep, rules.metric, rules.mode, rules.repeats)
         self._said: set[tuple[str, str]] = set()
         self._refusals: dict[str, str] = {}
         self._batch_room = 0
@@ -54,6 +55,14 @@ class Engine:
         asked = self.rules.most_trials or self.rules.num_samples
         self.objective.fault = None
         self.record(events.RunStarted(now, asked, planned, self.rules.time_budget_s))
+        if planned is not None and planned < len(self.state.trials):
+            self.search.warn(
+                "search",
+                f"num_samples={asked} is a total, and the run already has {len(self.state.trials)} trials, so "
+                "none is added. To extend it, give a larger number.",
+            )
+        # A crash may have come between an event and the deletions that follow from it.
+        self._follow_up(True)
 
     def take_up(self, unfinished: Retake, errored: Retake) -> None:
         """In a resumed run, decide what becomes of the trials that earlier drivers left."""

@@ -43,9 +43,10 @@ class Proposals:
         self._newest: str | None = None
         self._first_seed = int(stream(search.seed, "seeds").random() * _SEEDS)
         if not rules.searcher_started:
-            self.searcher._start(search)
+            # Through the class, here and below: a user's subclass may keep a value under the same name.
+            type(self.searcher)._start(self.searcher, search)
         if rules.num_samples >= 0:
-            search.planned = self.searcher._total(rules.num_samples) * rules.repeats
+            search.planned = type(self.searcher)._total(self.searcher, rules.num_samples) * rules.repeats
             if rules.most_trials and search.planned == rules.num_samples * rules.repeats:
                 search.planned = rules.most_trials
 
@@ -85,7 +86,7 @@ class Proposals:
         if key == trial.trial_id:
             self._open[key], self._newest = _Suggestion(trial.config), key
             if replaying and not self.muted:
-                self.searcher._replay(key, trial.config)
+                type(self.searcher)._replay(self.searcher, key, trial.config)
 
     def on_result(self, trial: Trial, row: Row) -> None:
         suggestion = self._open.get(trial.group or trial.trial_id) if self.searcher._listens else None

@@ -9,10 +9,16 @@ from typing import Any, TypeVar
 from tunefork._core.events import Mode, Remarked
 from tunefork._core.state import State
 from tunefork._core.trial import Trial
-from tunefork._errors import OptionError
+from tunefork._errors import OptionError, did_you_mean
 from tunefork._values import Config
 
 _Self = TypeVar("_Self", bound="Part")
+_TAKES_ANY_KEYWORD = 0x08
+"""`inspect.CO_VARKEYWORDS`, without the import."""
+_OLDER_OPTIONS = {
+    "reward_attr": ' Give that name as metric=, with mode="max".',
+    "max_concurrent": " Use TuneConfig(max_concurrent_trials=...), or a ConcurrencyLimiter.",
+}
 
 
 @dataclass(eq=False)
@@ -26,6 +32,7 @@ class Search:
     planned: float = math.inf
     """How many trials there will be, as far as is known."""
     warnings: list[Remarked] = field(default_factory=list)
+    max_running: int | None = None
 
     @property
     def unborn(self) -> float:
@@ -48,9 +55,21 @@ class Part:
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls: type[_Self], *args: Any, **kwargs: Any) -> _Self:
+        _refuse_unknown(cls, kwargs)
         part = super().__new__(cls)
         part._arguments = (args, kwargs)
         return part
+
+
+def _refuse_unknown(kind: type[Part], options: dict[str, Any]) -> None:
+    code = getattr(kind.__init__, "__code__", None)
+    if code is None or code.co_flags & _TAKES_ANY_KEYWORD:
+        return
+    known = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+    for name in options.keys() - known:
+        hint = did_you_mean(name, known)
+        hint = hint or (f" Its options are: {', '.join(known)}." if known else " It takes none.")
+        raise OptionError(f"{kind.__name__} has no option {name!r}.{_OLDER_OPTIONS.get(name, hint)}")
 
 
 def checked_mode(mode: object, owner: str) -> Mode | None:

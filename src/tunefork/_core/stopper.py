@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tunefork._core.search import Part
+from tunefork._core.search import Part, Search
 from tunefork._values import Row
 
 
@@ -16,3 +16,7 @@ class Stopper(Part):
     def stop_all(self) -> bool:
         """Whether the whole search should stop."""
         return False
+
+    def _join_search(self, search: Search) -> list[str]:
+        """Forget any earlier run, and give the metrics that it reads. A resumed run shows it every result again."""
+        return []

@@ -32,6 +32,8 @@ class Judge:
         names += [scheduler.time_attr] if scheduler.requires_attrs else []
         self.objectives: list[str] = [name for name in names if name]
         self.others = dict.fromkeys(rules.stop_at, "The stop condition waits for")
+        if rules.stopper:
+            self.others.update(dict.fromkeys(rules.stopper._join_search(search), "The stopper watches"))
         if not scheduler.requires_attrs:
             self.others[scheduler.time_attr] = "The scheduler counts time by"
         if rules.keep.score:

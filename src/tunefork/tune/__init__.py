@@ -3,10 +3,12 @@
 from tunefork._checkpoint import Checkpoint
 from tunefork._core.stopper import Stopper
 from tunefork._errors import MetricError, TuneError
+from tunefork._ray_paths import add_ray_paths
 from tunefork._worker.context import TuneContext
 from tunefork._worker.session import get_checkpoint, get_context
 from tunefork._worker.trainable import Trainable
-from tunefork.tune import schedulers, search
+from tunefork.tune import analysis, schedulers, search
+from tunefork.tune._by_name import create_scheduler, create_searcher
 from tunefork.tune._callbacks import Callback
 from tunefork.tune._configs import CheckpointConfig, FailureConfig, RunConfig, SyncConfig, TuneConfig
 from tunefork.tune._in_trial import (
@@ -62,6 +64,8 @@ __all__ = [
     "Tuner",
     "checkpoint_dir",
     "choice",
+    "create_scheduler",
+    "create_searcher",
     "get_checkpoint",
     "get_context",
     "get_trial_dir",
@@ -89,3 +93,6 @@ __all__ = [
     "with_parameters",
     "with_resources",
 ]
+
+add_ray_paths(__name__)
+add_ray_paths(analysis.__name__)

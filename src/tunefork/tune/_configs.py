@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunefork._core.search import checked_mode
 from tunefork._errors import OptionError
+from tunefork.tune._by_name import create_scheduler, create_searcher
 from tunefork.tune._options import known_fields, of_kind, seconds, whole
 
 if TYPE_CHECKING:
@@ -50,6 +51,10 @@ class TuneConfig:
 
     def __post_init__(self) -> None:
         checked_mode(self.mode, "The search")
+        if isinstance(self.search_alg, str):
+            self.search_alg = create_searcher(self.search_alg)
+        if isinstance(self.scheduler, str):
+            self.scheduler = create_scheduler(self.scheduler)
         of_kind("metric", self.metric, str, "a name. For several objectives, give the lists to OptunaSearch")
         self.num_samples = whole("num_samples", self.num_samples, -1)
         if self.num_samples == 0:

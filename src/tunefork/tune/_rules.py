@@ -6,7 +6,7 @@ import numbers
 import os
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tunefork._core.rules import Keep, Rules
@@ -17,17 +17,21 @@ from tunefork._core.stopper import Stopper
 from tunefork._errors import OptionError
 from tunefork._schedulers.fifo import FIFOScheduler
 from tunefork._searchers.variants import BasicVariantGenerator
-from tunefork._values import Config, Row, flatten
+from tunefork._values import Config, flatten
 from tunefork._worker.metrics import DEFAULT_METRIC
 from tunefork._worker.trainable import can_save, is_class
 from tunefork.tune._configs import CheckpointConfig, FailureConfig, RunConfig, TuneConfig
+from tunefork.tune._dead_hooks import refuse_dead_scheduler_hooks, refuse_dead_trainable_hooks
 from tunefork.tune._options import of_kind, seconds
 from tunefork.tune._wrappers import ConcurrencyLimiter, Repeater
+from tunefork.tune.stopper import FunctionStopper
 
 TRIAL_INDEX = "__trial_index__"
 
 
 def rules_from(trainable: object, space: Config, tune: TuneConfig, run: RunConfig) -> Rules:
+    refuse_dead_trainable_hooks(trainable)
+    refuse_dead_scheduler_hooks(tune.scheduler)
     of_kind("search_alg", tune.search_alg, Searcher, "a Searcher from tunefork.tune.search")
     of_kind("scheduler", tune.scheduler, Scheduler, "a scheduler from tunefork.tune.schedulers")
     failure = run.failure_config or FailureConfig()
@@ -101,23 +105,9 @@ def _set_stop(rules: Rules, stop: Any) -> None:
     elif isinstance(stop, Stopper):
         rules.stopper = stop
     elif callable(stop) and not isinstance(stop, type) and not type(stop).__module__.startswith("ray."):
-        rules.stopper = _FunctionStopper(stop)
+        rules.stopper = FunctionStopper(stop)
     else:
         of_kind("stop", stop, (), "a dict, a Stopper object or a function of (trial_id, result)")
-
-
-class _FunctionStopper(Stopper):
-    def __init__(self, function: Callable[[str, Row], bool]) -> None:
-        import inspect
-
-        try:
-            inspect.signature(function).bind("", {})
-        except TypeError:
-            raise OptionError("A stop function must take two arguments: (trial_id, result).") from None
-        self._function = function
-
-    def __call__(self, trial_id: str, result: Row) -> bool:
-        return bool(self._function(trial_id, result))
 
 
 def _set_checkpoints(rules: Rules, trainable: object, config: CheckpointConfig) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tunefork._errors import OptionError
+from tunefork._objects import ObjectRef, get
 from tunefork._values import Config
 from tunefork._worker.protocol import Resources
 from tunefork._worker.trainable import Trainable, is_class
@@ -67,7 +68,8 @@ class Bound:
 def with_parameters(trainable: Any, **kwargs: Any) -> Bound:
     """Pass large or fixed values, such as a data set, to every trial without putting them in the config."""
     inner = bound(trainable)
-    return replace(inner, parameters={**inner.parameters, **kwargs})
+    values = {name: get(value) if isinstance(value, ObjectRef) else value for name, value in kwargs.items()}
+    return replace(inner, parameters={**inner.parameters, **values})
 
 
 def with_resources(trainable: Any, resources: Any) -> Bound:

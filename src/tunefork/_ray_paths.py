@@ -1,0 +1,136 @@
+"""Ray's many import paths: those that lead to something of ours, and what to do about the rest.
+
+Paths in the tables are relative to the package. The finder comes last in `sys.meta_path`, so it is asked only
+about modules that don't exist.
+"""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_PREFIX = "tunefork."
+
+# A module of ours, and the other paths under which it can be imported.
+_ALIASES = {
+    "tunefork.tune": """
+        tune.callback tune.context tune.error tune.execution tune.execution.placement_groups
+        tune.analysis.experiment_analysis tune.progress_reporter tune.registry tune.syncer tune.trainable
+        tune.trainable.trainable tune.trainable.util tune.tune tune.tune_config tune.tuner
+        air.checkpoint air.config air.result""",
+    "tunefork.tune.schedulers": """
+        tune.schedulers.async_hyperband tune.schedulers.hyperband tune.schedulers.median_stopping_rule
+        tune.schedulers.pbt tune.schedulers.trial_scheduler""",
+    "tunefork.tune.search": """
+        tune.search.basic_variant tune.search.concurrency_limiter tune.search.repeater tune.search.searcher
+        tune.search.variant_generator tune.suggest tune.suggest.basic_variant tune.suggest.repeater
+        tune.suggest.suggestion tune.suggest.variant_generator""",
+    "tunefork.tune.search.optuna": "tune.search.optuna.optuna_search tune.suggest.optuna",
+    "tunefork.tune.search.sample": "tune.sample",
+    "tunefork.tune.stopper": """
+        tune.stopper.experiment_plateau tune.stopper.function_stopper tune.stopper.maximum_iteration
+        tune.stopper.noop tune.stopper.stopper tune.stopper.timeout tune.stopper.trial_plateau""",
+    "tunefork.tune.logger": "tune.logger.csv tune.logger.json tune.logger.logger tune.logger.tensorboardx",
+    "tunefork.tune.experiment": "tune.experiment.trial tune.trial",
+    "tunefork.tune.result": "air.constants",
+    "cloudpickle": "cloudpickle",
+}
+
+# What to do instead, and the modules and names that it is the answer to.
+_ADVICE = {
+    "Use tune.search.optuna.OptunaSearch, whose samplers include TPE, Gaussian processes and CMA-ES, or "
+    "tune.search.AutoSearch.": """
+        tune.search.ax tune.search.bayesopt tune.search.dragonfly tune.search.flaml tune.search.hebo
+        tune.search.hyperopt tune.search.nevergrad tune.search.sigopt tune.search.skopt tune.search.zoopt""",
+    "Use tune.search.optuna.OptunaSearch with tune.schedulers.HyperBandScheduler.": """
+        tune.search.bohb tune.schedulers.hb_bohb tune.schedulers.HyperBandForBOHB""",
+    "Subclass tune.search.Searcher; see docs/extending.md.": """
+        tune.search.SearchAlgorithm tune.search.SearchGenerator tune.search.search_algorithm""",
+    "A trial's resources can follow its config: pass a function to tune.with_resources.": """
+        tune.schedulers.ResourceChangingScheduler tune.schedulers.resource_changing_scheduler""",
+    "Pass the training function itself to the Tuner, with tune.with_resources. A Lightning Trainer with several "
+    "devices or nodes works inside a trial, and knows its rank; see docs/lightning.md and docs/cluster.md.": """
+        train.torch train.lightning train.tensorflow train.huggingface train.horovod train.xgboost train.lightgbm
+        train.trainer train.Trainer train.ScalingConfig train.get_dataset_shard air.ScalingConfig
+        tune.ScalingConfig tune.integration.ray_train tune.integration.torch tune.integration.horovod
+        air.session.get_world_rank air.session.get_world_size air.session.get_local_rank
+        air.session.get_node_rank air.session.get_dataset_shard""",
+    "Import RLlib from Ray itself, in a function that builds the algorithm and calls tune.report after each "
+    "algo.train().": "rllib tune.register_env",
+    "Call tune.report from a callback of that library, after each epoch or round.": """
+        tune.integration.keras tune.integration.lightgbm tune.integration.xgboost tune.integration.mxnet
+        air.integrations.keras""",
+    "Call that library in the trainable, or in a subclass of tune.logger.LoggerCallback.": """
+        air.integrations air.callbacks tune.integration.wandb tune.integration.mlflow tune.integration.comet
+        tune.logger.aim tune.logger.comet tune.logger.mlflow tune.logger.wandb""",
+    "CSV, JSON and TensorBoard files are written without it. For more, subclass tune.logger.LoggerCallback.": """
+        tune.logger.Logger tune.logger.UnifiedLogger tune.logger.DEFAULT_LOGGERS tune.logger.CSVLogger
+        tune.logger.JsonLogger tune.logger.TBXLogger""",
+    "Call tune.run or Tuner.fit once for each experiment.": """
+        tune.run_experiments tune.Experiment tune.experiment.Experiment""",
+    "Pass resume_errored or restart_errored to Tuner.restore.": "tune.ResumeConfig",
+    "Use tune.CLIReporter for the table, or a tune.Callback to show something else.": "tune.ProgressReporter",
+    "Call tune.report.": "tune.track",
+    "Write the function into the config as it is.": "tune.function",
+    "Each attempt has a fresh process, so there is no GPU memory to wait for; for the other functions there, "
+    "import them from Ray itself.": "tune.utils",
+    "Read CUDA_VISIBLE_DEVICES, or tune.get_context().get_trial_resources().": "get_gpu_ids",
+    "Use cluster_resources().": "available_resources nodes",
+    "tunefork stands in for Ray Tune alone. Keep `import ray` for Ray's other parts, and write "
+    "`from tunefork import tune`.": """
+        actor cancel data exceptions experimental get_actor get_runtime_context kill method remote serve util wait""",
+}
+
+_TARGETS = {_PREFIX + path: target for target, paths in _ALIASES.items() for path in paths.split()}
+_INSTEAD = {_PREFIX + path: advice for advice, paths in _ADVICE.items() for path in paths.split()}
+
+
+def add_ray_paths(module: str) -> None:
+    """Let the paths below `module` be imported or read as attributes, and explain what it lacks."""
+    namespace = vars(sys.modules[module])
+    namespace.setdefault("__path__", [])
+    namespace["__getattr__"] = lambda name: missing_attribute(module, name)
+
+
+def missing_attribute(module: str, name: str) -> Any:
+    from importlib.util import find_spec
+
+    path, target = f"{module}.{name}", _TARGETS.get(module)
+    if refusal := _refusal(path):
+        raise AttributeError(refusal)
+    if name.isidentifier() and not name.startswith("_"):
+        if find_spec(path):
+            return import_module(path)
+        if target:
+            return getattr(import_module(target), name)
+    if target and name == "__all__":
+        return getattr(import_module(target), name)
+    raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+def _refusal(path: str) -> str | None:
+    module, _, name = path.rpartition(".")
+    advice = _INSTEAD.get(path) or _INSTEAD.get(f"{_TARGETS.get(module)}.{name}")
+    return advice and f"Ray's {path.removeprefix(_PREFIX)} is not offered by tunefork. {advice}"
+
+
+class _Finder:
+    """`from module import name` asks here too, once `module` has turned out to have no such attribute."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name.startswith(_PREFIX) and (name in _TARGETS or _refusal(name)):
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        if spec.name not in _TARGETS:
+            raise ImportError(_refusal(spec.name), name=spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        add_ray_paths(module.__name__)
+
+
+sys.meta_path.append(_Finder())

@@ -1,0 +1,9 @@
+"""Names from Ray 2.0 to 2.6. Each is the same object as in `tunefork.tune`."""
+
+from tunefork._ray_paths import add_ray_paths
+from tunefork.air import session
+from tunefork.tune import Checkpoint, CheckpointConfig, FailureConfig, Result, RunConfig
+
+__all__ = ["Checkpoint", "CheckpointConfig", "FailureConfig", "Result", "RunConfig", "session"]
+
+add_ray_paths(__name__)
