@@ -100,23 +100,26 @@ def winner(record: RunRecord, rule: Rule, infinite: bool = False) -> tuple[Score
 
 def find_best(record: RunRecord, rule: Rule) -> Best:
     (trial, value, position), repeats = winner(record, rule)
-    rows = trial.rows([STEP, CHECKPOINT])
-    steps = [row.get(STEP) or number for number, row in enumerate(rows, 1)]
+    rows = trial.lazy_rows([STEP, CHECKPOINT])
     checkpoint = trial.checkpoint_path(rows[position])
     nearest = None
     if checkpoint is None:
-        by_distance = sorted(range(len(rows)), key=lambda other: abs(other - position))
-        saved = ((steps[at], str(path)) for at in by_distance if (path := trial.checkpoint_path(rows[at])))
-        nearest = next(saved, None)
+        saved = (
+            (abs(at - position), row.get(STEP) or at + 1, str(path))
+            for at, row in enumerate(rows)
+            if (path := trial.checkpoint_path(row))
+        )
+        if closest := min(saved, key=lambda found: found[0], default=None):
+            nearest = closest[1:]
     config = trial.config
     if record.exploits():
-        config = trial.nested_rows()[position].get("config") or config
+        config = trial.lazy_nested_rows()[position].get("config") or config
     long = len(flat_config(trial)) > _KEYS_SHOWN
     return Best(
         rule=rule,
         trial_id=trial.trial_id,
         value=value,
-        step=steps[position],
+        step=rows[position].get(STEP) or position + 1,
         config=config,
         checkpoint=str(checkpoint) if checkpoint else None,
         nearest_checkpoint=nearest,

@@ -103,7 +103,7 @@ def scores(record: RunRecord, rule: Rule, infinite: bool = False) -> Iterator[Sc
     """The score of each trial that has one. Raises `MetricError` where none has."""
     any_found = False
     for trial in record.trials:
-        found = score_rows(trial.rows([rule.metric]), rule, infinite)
+        found = score_rows(trial.lazy_rows([rule.metric]), rule, infinite)
         if found is not None:
             any_found = True
             yield Score(trial, *found)

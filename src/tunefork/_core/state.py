@@ -48,6 +48,7 @@ class State:
         return self._earlier_runs + (now - self.run.time if self.run else 0.0)
 
     def apply(self, event: events.Event) -> None:
+        """Raises KeyError for an event that can't follow the earlier ones."""
         match event:
             case events.Reported():
                 self.add_result(event)
@@ -88,7 +89,7 @@ class State:
         """The first half of a result, which the scheduler sees before it decides. Gives the flat metrics."""
         trial = self.trials[event.trial]
         attempt = trial.attempt
-        if attempt is None or trial.status != "RUNNING":
+        if attempt is None or trial.status != "RUNNING" or event.step != attempt.clock.step + 1:
             raise KeyError(event.trial)
         self.time = event.time
         if event.process:
@@ -117,6 +118,8 @@ class State:
         trial.status = status
 
     def _create(self, event: events.TrialCreated) -> None:
+        if event.trial in self.trials:
+            raise KeyError(event.trial)
         trial = Trial(
             event.trial,
             len(self.trials),
@@ -131,6 +134,8 @@ class State:
 
     def _start(self, event: events.AttemptStarted) -> None:
         trial = self.trials[event.trial]
+        if trial.status == "RUNNING":
+            raise KeyError(event.trial)
         origin = self.checkpoint(*event.checkpoint) if event.checkpoint else None
         _start_from(trial, origin)
         start = origin.clock if origin else Clock()

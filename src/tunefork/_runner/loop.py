@@ -62,10 +62,12 @@ class Runner:
         ending = Ending("crashed")
         started = []
         try:
-            self._store()
+            remarks = [event for event in self._store() if isinstance(event, events.Remarked)]
             for observer in self._observers:
                 observer.on_start(self._engine.search, self._executor.now())
                 started.append(observer)
+                for remark in remarks:
+                    observer.on_event(remark, None)
             self._loop()
             self._guarded(self._storage.flush)
             ending = self._ending or Ending("finished")
@@ -90,7 +92,8 @@ class Runner:
             self._consider_ending(now)
             waits = False
             if self._changed and not self._ending:
-                waits = self._fill()
+                # Room may come with no message, as when a cluster grants it.
+                waits = self._changed = self._fill()
             if not self._state.running and not waits:
                 return
             for message in executor.poll(max(min(next_tick, self._next_deadline(now)) - now, 0)):
@@ -227,10 +230,11 @@ class Runner:
         elif outcome == "failed" and (ended.out_of_room or self._storage.is_full()):
             last_line = (error or "").strip().rpartition("\n")[2]
             raise StorageError(f"trial {trial.trial_id} met: {last_line}")
-        elif outcome == "failed" and self._interruption:
+        elif self._interruption and (outcome == "failed" or trial.decision is None):
+            # A trainable that got the signal too may have returned early, which is not finishing.
             outcome, error = "interrupted", None
         self._engine.end_attempt(trial, self._executor.now(), outcome, error, may_retry)
-        if trial.status == "INTERRUPTED" and not stopped:
+        if trial.status == "INTERRUPTED" and not stopped and not self._interruption:
             # Its machine was lost, which is no fault of the trial's.
             self._engine.record(events.Requeued(trial.trial_id))
         self._commit()

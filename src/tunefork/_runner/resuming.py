@@ -27,14 +27,14 @@ def resume(
     engine.proposals.muted = False
     crashed = engine.state.end is None
     folder.repair(everything=crashed or damage is not None)
-    engine.begin(now())
     if damage:
         engine.warn("journal", damage)
+    # Before retention gets its turn, which could delete the checkpoint to fall back on.
     for saved in folder.missing_checkpoints():
         owner = saved.attempt.trial
         if saved.users:
             text = f"{owner.folder}/{saved.name} is missing, so training goes on from an earlier checkpoint."
             engine.warn("checkpoint", text, owner)
-        if not saved.deleted:
-            engine.record(events.CheckpointDeleted(owner.trial_id, saved.name))
+        engine.record(events.CheckpointDeleted(owner.trial_id, saved.name))
+    engine.begin(now())
     engine.take_up(unfinished, errored)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tunefork._core import events
 from tunefork._core.decisions import Decision, Restart
-from tunefork._errors import OptionError
+from tunefork._errors import FolderError, OptionError
 from tunefork._values import is_plain, to_plain
 
 _Holder = TypeVar("_Holder", events.TrialCreated, Restart)
@@ -47,7 +47,13 @@ class ConfigCodec:
         from tunefork._store import pickling
 
         if holder.pickled is not None:
-            config = pickling.loads(base64.b64decode(holder.pickled), lambda: self._objects)
+            try:
+                config = pickling.loads(base64.b64decode(holder.pickled), lambda: self._objects)
+            except Exception as error:
+                raise FolderError(
+                    f"A trial's config can't be loaded again ({error}): {holder.config}. Resume from a script "
+                    "that defines or imports the same objects."
+                ) from error
             return replace(holder, config=config, pickled=None)
         try:
             pickled = pickling.dumps(holder.config, self._objects)

@@ -6,15 +6,21 @@ import csv
 import io
 import json
 import os
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice
 
 from tunefork._core import events
 from tunefork._core.trial import Attempt, Trial
-from tunefork._store import files
+from tunefork._store import checkpoints, files
 from tunefork._store.ledger import Ledger
 from tunefork._values import Row, flatten, spreadsheet_safe, to_plain
 
 _to_json = json.JSONEncoder(check_circular=False).encode
+_ROWS_AT_ONCE = 2000
+_REWRITE_SHARE = 0.1
+"""Of the driver's time, for one trial whose files keep going stale, as while it redoes steps."""
 
 
 @dataclass(slots=True)
@@ -29,6 +35,7 @@ class _Sheet:
     """The highest era and step."""
     waiting: list[tuple[Attempt, Row, Row]] = field(default_factory=list)
     """Each row flat, and its metrics as they were nested."""
+    not_before: float = 0.0
 
 
 class Exports:
@@ -46,11 +53,16 @@ class Exports:
 
     def on_attempt(self, trial: Trial) -> None:
         assert trial.attempt
-        params = json.dumps(to_plain(trial.config), indent=2, sort_keys=True).encode()
+        params = json.dumps(to_plain(trial.attempt.config), indent=2, sort_keys=True).encode()
         try:
             os.mkdir(self.path(trial))
         except FileExistsError:
             files.replace(self.path(trial, "params.json"), params)
+            if not trial.row_count:
+                # A power cut can keep these files and lose the journal's lines behind them.
+                for name in ("result.json", "progress.csv"):
+                    files.remove(self.path(trial, name))
+                checkpoints.discard_strays(self.path(trial), kept=())
         else:
             files.append(self.path(trial, "params.json"), params)
 
@@ -64,7 +76,8 @@ class Exports:
             sheet.stale = True
         else:
             sheet.newest = place
-        sheet.waiting.append((trial.attempt, row, event.metrics))
+        if not sheet.stale:
+            sheet.waiting.append((trial.attempt, row, event.metrics))
         self._behind[trial.trial_id] = sheet
 
     def on_late_checkpoint(self, trial: Trial, name: str) -> None:
@@ -88,8 +101,9 @@ class Exports:
             self._sheets.pop(trial.trial_id, None)
 
     def flush(self) -> None:
-        while self._behind:
-            self._write(self._behind.popitem()[1])
+        now = time.monotonic()
+        for trial_id in [trial_id for trial_id, sheet in self._behind.items() if sheet.not_before <= now]:
+            self._write(self._behind.pop(trial_id))
 
     def rebuild(self, trial: Trial) -> None:
         """Write the trial's files again from the journal."""
@@ -108,19 +122,37 @@ class Exports:
         if sheet.stale or 0 < known < len(sheet.columns):
             self._rewrite(sheet)
             return
-        nested = [(attempt, _nested(row, metrics)) for attempt, row, metrics in rows]
+        nested = [{**_nested(row, metrics), "config": attempt.config} for attempt, row, metrics in rows]
         files.append(self.path(sheet.trial, "result.json"), _json_lines(nested))
         table = _table(list(sheet.columns), [row for _, row, _ in rows], header=not known)
         files.append(self.path(sheet.trial, "progress.csv"), table)
 
     def _rewrite(self, sheet: _Sheet) -> None:
-        nested = self._ledger.rows(sheet.trial, nested=True)
-        rows = [flatten(row) for _, row in nested]
-        sheet.columns = {column: None for row in rows for column in row}
-        files.replace(self.path(sheet.trial, "result.json"), _json_lines(nested))
-        files.replace(self.path(sheet.trial, "progress.csv"), _table(list(sheet.columns), rows, bool(rows)))
+        started = time.monotonic()
+        history = self._ledger.rows(sheet.trial, nested=True)
+        short: list[Row] = []
+        sheet.columns = {}
+
+        def lines() -> Iterator[bytes]:
+            for rows in _batches(history):
+                yield _json_lines(rows)
+                short[:] = map(flatten, rows)
+                sheet.columns.update(dict.fromkeys(chain.from_iterable(short)))
+
+        files.replace(self.path(sheet.trial, "result.json"), lines())
+        flat = [short] if len(short) == len(history) else _batches(self._ledger.rows(sheet.trial))
+        columns = list(sheet.columns)
+        tables = (_table(columns, rows, header=not at) for at, rows in enumerate(flat) if rows)
+        files.replace(self.path(sheet.trial, "progress.csv"), tables)
         last = self._ledger.last_place(sheet.trial)
         sheet.stale, sheet.newest = False, (last[0].era, last[1]) if last else sheet.newest
+        sheet.not_before = started + (time.monotonic() - started) / _REWRITE_SHARE
+
+
+def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    rest = iter(rows)
+    while batch := list(islice(rest, _ROWS_AT_ONCE)):
+        yield batch
 
 
 def _nested(row: Row, metrics: Row) -> Row:
@@ -130,12 +162,13 @@ def _nested(row: Row, metrics: Row) -> Row:
     return {**metrics, **{key: value for key, value in row.items() if key not in flat or key in metrics}}
 
 
-def _json_lines(rows: list[tuple[Attempt, Row]]) -> bytes:
+def _json_lines(rows: list[Row]) -> bytes:
+    """Takes each row's "config" out of it."""
     lines = []
     known, config = None, ""
-    for attempt, row in rows:
-        if attempt is not known:
-            known, config = attempt, _to_json(to_plain(attempt.config))
+    for row in rows:
+        if (own := row.pop("config")) is not known:
+            known, config = own, _to_json(to_plain(own))
         lines.append(f'{_to_json(row)[:-1]}, "config": {config}}}\n')
     return "".join(lines).encode()
 

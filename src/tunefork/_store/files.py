@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Iterable
 
 StrPath = str | os.PathLike[str]
 
@@ -16,18 +17,19 @@ def is_out_of_room(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno in _NO_ROOM
 
 
-def append(path: StrPath, content: bytes, sync: bool = False) -> None:
+def append(path: StrPath, content: bytes | Iterable[bytes], sync: bool = False) -> None:
     file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | _BINARY, 0o666)
     try:
-        while content:
-            content = content[os.write(file, content) :]
+        for piece in [content] if isinstance(content, bytes) else content:
+            while piece:
+                piece = piece[os.write(file, piece) :]
         if sync:
             os.fsync(file)
     finally:
         os.close(file)
 
 
-def replace(path: StrPath, content: bytes, sync: bool = False) -> None:
+def replace(path: StrPath, content: bytes | Iterable[bytes], sync: bool = False) -> None:
     folder, name = os.path.split(path)
     draft = os.path.join(folder, f".{name}.new")
     remove(draft)

@@ -24,6 +24,7 @@ from tunefork._store.record import RunRecord
 from tunefork._values import Row
 
 _NEARLY_FULL = 1 << 20
+_PROBE, _PROBE_BYTES = ".probe", 1 << 16
 
 
 class Folder:
@@ -60,13 +61,13 @@ class Folder:
         for offset, event in scan:
             try:
                 replay(self._codec.restored(event))
-            except KeyError:
+                self._ledger.note(offset, event)
+            except (KeyError, AssertionError):
                 # Reading is the judge of what is damage; anything else came from the user's own objects.
                 if not read_journal(self.path).problems:
                     raise
                 scan.reject()
                 break
-            self._ledger.note(offset, event)
             self.count += 1
         warning = self._set_damage_aside(scan) if scan.damage else None
         self._writer = Writer(self.path, scan.end)
@@ -140,7 +141,16 @@ class Folder:
     def is_full(self) -> bool:
         import shutil
 
-        return shutil.disk_usage(self.path).free < _NEARLY_FULL
+        if shutil.disk_usage(self.path).free < _NEARLY_FULL:
+            return True
+        # A quota doesn't show in the free space.
+        try:
+            files.append(self.path / _PROBE, bytes(_PROBE_BYTES))
+        except OSError as error:
+            return files.is_out_of_room(error)
+        finally:
+            files.remove(self.path / _PROBE)
+        return False
 
     def sync(self) -> None:
         assert self._writer

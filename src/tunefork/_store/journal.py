@@ -5,18 +5,20 @@ from __future__ import annotations
 import json
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from tunefork._core.events import FORMAT, Created, Event, RunStarted
+from tunefork._core.events import FORMAT, Created, Event, RunEnded, RunStarted
 from tunefork._errors import FolderError
 
 JOURNAL = "journal.jsonl"
 SYNC_SECONDS = 0.1
+_UNSYNCED_SECONDS = 10.0
+"""More than a power cut can take, even where a sync is slow."""
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Event).decode
@@ -52,7 +54,7 @@ class Damage:
     offset: int
     cause: str
     at_end: bool
-    """Whether it looks like what a crash or a power cut leaves: nothing after it, or blocks of zeros."""
+    """Whether it looks like what a crash or a power cut leaves: nothing after it, or zeros in the last moments."""
 
 
 class Scan:
@@ -80,9 +82,10 @@ class Scan:
                 try:
                     event = decode(line)
                 except ValueError as error:
-                    self.damage = Damage(
-                        self._number, self.end, str(error), b"\0" * 8 in line or not file.read(1)
-                    )
+                    hole = b"\0" * 8 in line
+                    at_end = _all_recent(file) if hole else not file.read(1)
+                    cause = "it holds a block of zeros" if hole else str(error)
+                    self.damage = Damage(self._number, self.end, cause, at_end)
                     return
                 yield self.end, event
                 self.end += len(line)
@@ -104,6 +107,21 @@ class Scan:
     def describe_damage(self) -> str:
         assert self.damage
         return f"{self.path}, line {self.damage.line} (byte {self.damage.offset}), is damaged: {self.damage.cause}."
+
+
+def _all_recent(lines: Iterable[bytes]) -> bool:
+    """Whether a power cut may have met these lines unsynced. If not, they are work that must not be dropped."""
+    first = None
+    for line in lines:
+        with suppress(ValueError):
+            event = decode(line)
+            time = getattr(event, "time", None)
+            first = time if first is None else first
+            if isinstance(event, (RunStarted, RunEnded)) or (
+                time and time - (first or 0) > _UNSYNCED_SECONDS
+            ):
+                return False
+    return True
 
 
 def _first_event(path: Path, line: bytes) -> Created:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -100,12 +100,16 @@ class _JournalTrial(TrialRecord):
     _ledger: Ledger = field(repr=False)
 
     def rows(self, columns: Collection[str] | None = None) -> list[Row]:
-        return [row for _, row in self._ledger.rows(self._trial)]
+        return list(self._ledger.rows(self._trial))
 
     def nested_rows(self) -> list[Row]:
-        return [
-            {**row, "config": attempt.config} for attempt, row in self._ledger.rows(self._trial, nested=True)
-        ]
+        return list(self._ledger.rows(self._trial, nested=True))
+
+    def lazy_rows(self, columns: Collection[str] | None = None) -> Sequence[Row]:
+        return self._ledger.rows(self._trial)
+
+    def lazy_nested_rows(self) -> Sequence[Row]:
+        return self._ledger.rows(self._trial, nested=True)
 
     def row_count(self) -> int:
         return self._trial.row_count

@@ -3,66 +3,143 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
+from typing import IO, NamedTuple, overload
 
 from tunefork._core import events
 from tunefork._core.rows import row_of
-from tunefork._core.state import State, advance
-from tunefork._core.trial import Attempt, Trial
+from tunefork._core.state import State
+from tunefork._core.trial import Attempt, Clock, Trial
 from tunefork._store.journal import JOURNAL, decode
 from tunefork._values import Row, flatten
+
+_BLOCK = 256
+
+
+@dataclass(slots=True)
+class _Results:
+    """Those of one attempt: where each is, and the clock after it."""
+
+    attempt: Attempt
+    offsets: array[int] = field(default_factory=lambda: array("q"))
+    seconds: array[float] = field(default_factory=lambda: array("d"))
+    totals: list[tuple[float | None, float | None]] = field(default_factory=list)
+    """Timesteps and episodes, from the first result that has either."""
+
+    def clock(self, step: int) -> Clock:
+        from_end = step - self.attempt.start.step - 1 - len(self.offsets)
+        totals = self.totals[from_end] if -from_end <= len(self.totals) else (None, None)
+        return Clock(step, self.seconds[from_end], *totals)
+
+
+class _Span(NamedTuple):
+    results: _Results
+    steps: range
 
 
 class Ledger:
     def __init__(self, folder: Path, state: State) -> None:
         self._path = folder / JOURNAL
         self._state = state
-        self._places: dict[str, list[tuple[Attempt, array[int]]]] = {}
+        self._places: dict[str, list[_Results]] = {}
         self._late_checkpoints: dict[int, str] = {}
 
     def note(self, offset: int, event: events.Event) -> None:
-        """Call it for each event, before the next attempt of its trial is applied to the state."""
+        """Call it for each event, before the next result or attempt of its trial is applied to the state."""
         if isinstance(event, events.Reported):
             attempt = self._state.trials[event.trial].attempt
             assert attempt
             places = self._places.setdefault(event.trial, [])
-            if not places or places[-1][0] is not attempt:
-                places.append((attempt, array("q")))
-            places[-1][1].append(offset)
+            if not places or places[-1].attempt is not attempt:
+                places.append(_Results(attempt))
+            results, clock = places[-1], attempt.clock
+            results.offsets.append(offset)
+            results.seconds.append(clock.seconds)
+            if clock.timesteps is not None or clock.episodes is not None:
+                results.totals.append((clock.timesteps, clock.episodes))
         elif isinstance(event, events.CheckpointSaved) and event.checkpoint:
-            self._late_checkpoints[self._places[event.trial][-1][1][-1]] = event.checkpoint
+            self._late_checkpoints[self._places[event.trial][-1].offsets[-1]] = event.checkpoint
 
     def last_place(self, trial: Trial) -> tuple[Attempt, int] | None:
         """The attempt and step of the row that ends the trial's history."""
-        places = self._places.get(trial.trial_id)
-        if not places:
-            return None
-        same_era = [place for place in reversed(places) if place[0].era == places[-1][0].era]
-        return max(((attempt, attempt.start.step + len(offsets)) for attempt, offsets in same_era), key=_step)
+        spans = self._spans(trial)
+        return (spans[-1].results.attempt, spans[-1].steps[-1]) if spans else None
 
-    def rows(self, trial: Trial, nested: bool = False) -> list[tuple[Attempt, Row]]:
-        """The trial's history. A step that was redone stands in its first place, with its newest row."""
-        history: dict[tuple[int, int], tuple[Attempt, Row]] = {}
-        for attempt, step, row in self._every_row(trial, nested):
-            history[attempt.era, step] = attempt, row
-        return list(history.values())
+    def rows(self, trial: Trial, nested: bool = False) -> History:
+        """The trial's history. A step that was redone stands once, with its newest row."""
+        return History(self._path, self._spans(trial), self._late_checkpoints, nested)
 
-    def _every_row(self, trial: Trial, nested: bool) -> Iterator[tuple[Attempt, int, Row]]:
-        if trial.trial_id not in self._places:
-            return
-        with open(self._path, "rb") as file:
-            for attempt, offsets in self._places[trial.trial_id]:
-                clock = attempt.start.copy()
-                for offset in offsets:
-                    file.seek(offset)
-                    event = decode(file.readline())
-                    assert isinstance(event, events.Reported)
-                    event.checkpoint = self._late_checkpoints.get(offset, event.checkpoint)
-                    advance(clock, event)
-                    metrics = event.metrics if nested else flatten(event.metrics)
-                    yield attempt, event.step, row_of(event, attempt, clock, metrics)
+    def _spans(self, trial: Trial) -> list[_Span]:
+        spans: list[_Span] = []
+        for results in self._places.get(trial.trial_id, ()):
+            first = results.attempt.start.step + 1
+            stop = first + len(results.offsets)
+            beyond = []
+            while spans and spans[-1].results.attempt.era == results.attempt.era:
+                older, steps = spans.pop()
+                if steps.stop > stop:
+                    beyond.append(_Span(older, range(max(steps.start, stop), steps.stop)))
+                if steps.start < first:
+                    spans.append(_Span(older, range(steps.start, min(steps.stop, first))))
+                    break
+            spans += [_Span(results, range(first, stop)), *reversed(beyond)]
+        return spans
 
 
-def _step(place: tuple[Attempt, int]) -> int:
-    return place[1]
+class History(Sequence[Row]):
+    """Rows that are read as they are asked for. A nested row ends with the "config" of its time."""
+
+    def __init__(
+        self, path: Path, spans: list[_Span], late_checkpoints: dict[int, str], nested: bool
+    ) -> None:
+        self._path, self._spans, self._late_checkpoints, self._nested = path, spans, late_checkpoints, nested
+        self._starts = [0, *accumulate(len(span.steps) for span in spans)]
+        self._near: dict[int, Row] = {}
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[Row]:
+        if self._spans:
+            with open(self._path, "rb") as file:
+                for results, steps in self._spans:
+                    for step in steps:
+                        yield self._read(file, results, step)
+
+    @overload
+    def __getitem__(self, at: int) -> Row: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[Row]: ...
+    def __getitem__(self, at: int | slice) -> Row | list[Row]:
+        if isinstance(at, slice):
+            return [self[position] for position in range(len(self))[at]]
+        at = range(len(self))[at]
+        if at not in self._near:
+            # Whoever asks for a second row is probably walking through them.
+            first = at - at % _BLOCK
+            positions = range(first, min(first + _BLOCK, len(self))) if self._near else [at]
+            with open(self._path, "rb") as file:
+                self._near = {position: self._read_at(file, position) for position in positions}
+        return self._near[at]
+
+    def _read_at(self, file: IO[bytes], position: int) -> Row:
+        number = bisect_right(self._starts, position) - 1
+        results, steps = self._spans[number]
+        return self._read(file, results, steps[position - self._starts[number]])
+
+    def _read(self, file: IO[bytes], results: _Results, step: int) -> Row:
+        attempt = results.attempt
+        offset = results.offsets[step - attempt.start.step - 1]
+        file.seek(offset)
+        event = decode(file.readline())
+        assert isinstance(event, events.Reported)
+        event.checkpoint = self._late_checkpoints.get(offset, event.checkpoint)
+        if not self._nested:
+            return row_of(event, attempt, results.clock(step), flatten(event.metrics))
+        row = row_of(event, attempt, results.clock(step), event.metrics)
+        row["config"] = attempt.config
+        return row

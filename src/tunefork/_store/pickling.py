@@ -1,21 +1,26 @@
 """Pickles of users' values that keep their identity, and that name none of our private modules.
 
-Four kinds of object are written as references instead of by content:
+These are written as references instead of by content:
 
 - an object of the search space, as its number, so that a large one is not written with every config;
 - a class or function of the user's script, by name, with a copy for processes that lack the script;
 - a domain, and a built-in scheduler, searcher or stopper, as a name and arguments, which stay valid in later
-  releases.
+  releases;
+- any other class or function of ours, by its public name;
+- compiled code, with its version, so that another Python refuses it instead of crashing on it.
 """
 
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
 import sys
 from collections.abc import Callable, Sequence
 from functools import reduce
-from types import FunctionType
+from importlib import import_module
+from importlib.util import MAGIC_NUMBER
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -56,7 +61,13 @@ def loads(
                     found = _in_script(name)
                     if found is None and copy is None:
                         raise pickle.UnpicklingError(f"this script does not define {name}")
-                    return found or pickle.loads(copy)
+                    return found or loads(copy)
+                case ("public", module, name):
+                    return getattr(import_module(module), name)
+                case ("code", magic, python, code):
+                    if magic != MAGIC_NUMBER:
+                        raise pickle.UnpicklingError(f"it holds code that was compiled by Python {python}")
+                    return marshal.loads(code)
                 case ("domain", name, arguments):
                     return _DOMAINS[name][0](*arguments)
                 case ("built-in", name, args, kwargs) if built_in:
@@ -108,7 +119,25 @@ class _Bounded(io.BytesIO):
         return super().write(data)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+def _public_home(value: Any) -> str | None:
+    homes = [
+        name
+        for name, module in list(sys.modules.items())
+        if name.startswith("tunefork.") and "._" not in name and vars(module).get(value.__name__) is value
+    ]
+    return min(homes, key=len, default=None)
+
+
+class _Portable(cloudpickle.Pickler):  # type: ignore[misc]
+    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+        if type(value) is CodeType:
+            return ("code", MAGIC_NUMBER, "{}.{}".format(*sys.version_info), marshal.dumps(value))
+        ours = isinstance(value, (type, FunctionType)) and str(value.__module__).startswith("tunefork.")
+        home = _public_home(value) if ours else None
+        return ("public", home, value.__name__) if home else None
+
+
+class _Pickler(_Portable):
     def __init__(self, file: _Bounded, objects: Sequence[object], live: bool) -> None:
         super().__init__(file)
         self._numbers = {id(value): number for number, value in enumerate(objects)}
@@ -127,13 +156,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return ("domain", name, [getattr(value, field) for field in _DOMAINS[name][1]])
         elif not self._live and is_built_in(value):
             return ("built-in", type(value).__name__, *value._arguments)
-        return None
+        return super().persistent_id(value)
 
     def _copy(self, value: Any) -> bytes | None:
         if value.__qualname__ not in self._copies:
             file = _Bounded(self._limit)
             try:
-                cloudpickle.dump(value, file)
+                _Portable(file).dump(value)
                 self._copies[value.__qualname__] = file.getvalue()
             except Exception:
                 self._copies[value.__qualname__] = None

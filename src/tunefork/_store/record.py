@@ -94,6 +94,13 @@ class TrialRecord(ABC):
     def nested_rows(self) -> list[Row]:
         """The same rows as `result.json` shapes them: nested, each with its "config" of the time."""
 
+    def lazy_rows(self, columns: Collection[str] | None = None) -> Sequence[Row]:
+        """As `rows`, for a caller that keeps few of them: where it can, it reads each only when asked."""
+        return self.rows(columns)
+
+    def lazy_nested_rows(self) -> Sequence[Row]:
+        return self.nested_rows()
+
     @abstractmethod
     def row_count(self) -> int:
         """Every result that the trial reported, redone steps included."""

@@ -109,12 +109,14 @@ class _Template:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
             signal.signal(number, lambda *_: None)
         _prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGHUP, 0, 0, 0)
+        # It has no attempts to end yet, and warming up can take many seconds.
+        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
 
     def driver_is_gone(self) -> bool:
         return os.getppid() != self._driver
 
     def run(self) -> None:
+        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGHUP, 0, 0, 0)
         # These were registered by the driver, or for it: its temporary folders must outlive an attempt.
         atexit._clear()
         if "multiprocessing.process" in sys.modules:

@@ -96,7 +96,7 @@ class Trial:
 
     @cached_property
     def last_result(self) -> Row:
-        rows = self._record.nested_rows()
+        rows = self._record.lazy_nested_rows()
         return self._dressed(rows[-1] if rows else {})
 
     @cached_property
@@ -144,13 +144,16 @@ class Trial:
         return row | {"done": True} if self.status == "TERMINATED" else row
 
     def _checkpoint_up_to(self, position: int | None) -> Checkpoint | None:
-        rows = self._record.rows([CHECKPOINT])[: None if position is None else position + 1]
-        path = next(filter(None, map(self._record.checkpoint_path, reversed(rows))), None)
+        rows = self._record.lazy_rows([CHECKPOINT])
+        newest_first = (rows[at] for at in reversed(range(len(rows) if position is None else position + 1)))
+        path = next(filter(None, map(self._record.checkpoint_path, newest_first)), None)
         return _TrialCheckpoint(path) if path else None
 
     def _checkpoints(self) -> list[tuple[Checkpoint, Row]]:
         rows = {
-            path: row for row in self._record.nested_rows() if (path := self._record.checkpoint_path(row))
+            path: row
+            for row in self._record.lazy_nested_rows()
+            if (path := self._record.checkpoint_path(row))
         }
         return [(Checkpoint(path), row) for path, row in rows.items()]
 
@@ -257,7 +260,7 @@ def ranked_result(trial: Trial, rule: Rule, position: int) -> Result:
     """The trial's result. Where its last row lacks the ranking value, the row that has it stands in."""
     result = Result._of(trial)
     if finite(flatten(trial.last_result).get(rule.metric)) is None:
-        result.metrics = trial._dressed(trial._record.nested_rows()[position])
+        result.metrics = trial._dressed(trial._record.lazy_nested_rows()[position])
         result.checkpoint = trial._checkpoint_up_to(position) or trial.checkpoint
     return result
 

@@ -85,7 +85,7 @@ class StoredSettings:
             return pickling.loads(stored, built_in=_built_in)
         except Exception as error:
             raise FolderError(
-                f"The run's {name} could not be kept in {self._path}: {error}. {fix}"
+                f"The run's {name} can't be restored from {self._path}: {error}. {fix}"
             ) from error
 
     def trainable(self) -> Bound:
@@ -130,6 +130,12 @@ def stored_progress(folder: Path, event_count: Callable[[], int]) -> Progress:
         return Progress(heard, searcher and pickling.loads(searcher), pickling.loads(callbacks))
     except FileNotFoundError:
         return Progress()
+    except Exception as error:
+        raise FolderError(
+            f"{folder / _PROGRESS} can't be loaded ({error}). Resume from the script that defines the searcher "
+            "and the callbacks, or delete that file: the searcher then hears every result again, and the "
+            "callbacks start afresh."
+        ) from error
 
 
 class Snapshots(Observer):

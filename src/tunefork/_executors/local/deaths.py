@@ -6,6 +6,7 @@ import os
 import signal
 
 _TAIL_BYTES = 4000
+_SIGNS = ("KeyboardInterrupt", "SIGINT", "SIGTERM", "Terminated", "exited unexpectedly", "BrokenProcessPool")
 _CAUSES = {
     "SIGKILL": "The likely cause is that the machine ran out of memory. Run fewer trials at once "
     "(max_concurrent_trials), or use a smaller batch or model.",
@@ -16,6 +17,12 @@ _CAUSES = {
 
 def was_terminated(code: int | str) -> bool:
     return code in (-signal.SIGTERM, 128 + signal.SIGTERM)
+
+
+def may_be_signalled(code: int | str, failure: str) -> bool:
+    """Whether the attempt ended as it would if SIGINT or SIGTERM had reached it or one of its children."""
+    last_line = failure.strip().rpartition("\n")[2]
+    return was_terminated(code) or code == -signal.SIGINT or any(sign in last_line for sign in _SIGNS)
 
 
 def explain(code: int | str, log: str) -> str:

@@ -9,13 +9,15 @@ import socket
 import tempfile
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import IO, Any
 
 from tunefork._errors import OptionError
 from tunefork._executors.executor import Ended, Message, Notice, Report, Stored
 from tunefork._executors.local import deaths
-from tunefork._executors.local.launchers import Launcher, Site, launcher_for
+from tunefork._executors.local.launchers import Launcher, Libraries, Site, launcher_for
 from tunefork._executors.local.machine import Slots
 from tunefork._executors.local.switchboard import Caller, Switchboard
 from tunefork._store import checkpoints
@@ -50,8 +52,16 @@ class _Attempt:
 
 
 class LocalExecutor:
-    def __init__(self, job: Job, slots: Slots, node_address: str = "127.0.0.1") -> None:
+    def __init__(
+        self,
+        job: Job,
+        slots: Slots,
+        node_address: str = "127.0.0.1",
+        sent: tuple[Callable[[IO[bytes]], None], Libraries] | None = None,
+    ) -> None:
+        """On a cluster's node `job` has only settings, and `sent` writes the job as the driver pickled it."""
         self._job, self._slots = job, slots
+        self._write_job, self._libraries = sent or (partial(write_job, job), None)
         self._host = (socket.gethostname(), node_address)
         self._by_key: dict[str, _Attempt] = {}
         self._by_trial: dict[str, _Attempt] = {}
@@ -71,7 +81,9 @@ class LocalExecutor:
         try:
             board = self._board = Switchboard(self._scratch, self._on_message)
             threads = threads_for(resources.threads)
-            self._site = Site(self._job, self._job_file, board, self._scratch, threads, self._on_exit)
+            self._site = Site(
+                self._job, self._job_file, board, self._scratch, threads, self._on_exit, self._libraries
+            )
             self._launcher = launcher_for(self._site)
         except BaseException:
             self.close()
@@ -128,6 +140,11 @@ class LocalExecutor:
             self._launcher.end(attempt.key, gently=True)
             self._limit(attempt, _GRACE_SECONDS)
 
+    def watch(self, connection: socket.socket, on_readable: Callable[[], object]) -> None:
+        """Have `poll` attend to one more socket."""
+        assert self._board
+        self._board.watch(connection, on_readable)
+
     def wake(self) -> None:
         if self._board:
             self._board.wake()
@@ -148,7 +165,7 @@ class LocalExecutor:
         path = os.path.join(self._scratch, "job")
         if not os.path.exists(path):
             with open(path + ".new", "wb") as file:
-                write_job(self._job, file)
+                self._write_job(file)
             os.rename(path + ".new", path)
         return path
 
@@ -227,7 +244,7 @@ class LocalExecutor:
         self._board.hang_up(key)
         attempt = self._by_key[key]
         attempt.exit = code
-        if deaths.was_terminated(code) and not attempt.over:
+        if deaths.may_be_signalled(code, attempt.failure[0] if attempt.failure else "") and not attempt.over:
             # A batch scheduler signals every process of a job. If the driver is next, this is no failure.
             self._limit(attempt, _SIGTERM_SECONDS)
         else:

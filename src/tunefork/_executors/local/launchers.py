@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import CodeType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tunefork._errors import OptionError
 from tunefork._executors.local.switchboard import Switchboard
@@ -31,6 +31,19 @@ START_VARIABLE = "TUNEFORK_START_METHOD"
 _LIBRARIES = ("numpy", "pandas", "scipy", "sklearn", "torch", "torchvision", "lightning", "pytorch_lightning")
 
 
+class Libraries(NamedTuple):
+    """What a template imports ahead of the attempts."""
+
+    named: list[str]
+    """By the trainable, in its own body."""
+    loaded: list[str]
+    """By the driver."""
+
+
+def libraries_for(job: Job) -> Libraries:
+    return Libraries(_libraries_named_by(job.trainable), [name for name in _LIBRARIES if name in sys.modules])
+
+
 @dataclass
 class Site:
     """What a launcher works with."""
@@ -42,6 +55,8 @@ class Site:
     threads: int
     on_exit: Callable[[str, int | str], None]
     """Takes an attempt's key, and its exit code or the reason why it has none."""
+    libraries: Libraries | None = None
+    """Given where the driver is another process. `job` then lacks the user's objects: only the file has them."""
 
 
 class Launcher(Protocol):
@@ -63,13 +78,12 @@ def launcher_for(site: Site, may_fork_driver: bool = True) -> Launcher:
     if method not in ("auto", "template", "spawn"):
         raise OptionError(f'{START_VARIABLE} is {method!r}. Use "auto", "template" or "spawn".')
     if sys.platform == "linux" and method != "spawn":
-        named = _libraries_named_by(site.job.trainable)
+        named, loaded = site.libraries or libraries_for(site.job)
         shell = replace(site.job, trainable=print, parameters={}, objects=())
-        forkable = method == "auto" and may_fork_driver and fork_is_safe()
+        forkable = method == "auto" and may_fork_driver and not site.libraries and fork_is_safe()
         if forkable and (template := _fork_driver(site, shell, named)):
             return template
         # Loading the job imports the user's modules, which may compute. Libraries alone are the next best.
-        loaded = [name for name in _LIBRARIES if name in sys.modules]
         for load_job, modules in ((True, named), (False, [*loaded, *named])):
             if template := _start_clean(site, (site.job_file(), load_job, shell, modules, site.threads)):
                 return template
@@ -193,7 +207,7 @@ class _Template:
         except EOFError:
             self._site.board.forget(self._line.socket)
             self.close()
-            _end_strays(self._site.board.environment[protocol.TOKEN_VARIABLE])
+            _end_strays(self._site.board.environment[protocol.TOKEN_VARIABLE], session=self._pid)
             exits = [(key, "the process that it was forked from was killed") for key in sorted(self._keys)]
         for key, detail in exits:
             self._keys.discard(key)
@@ -249,8 +263,13 @@ class _Interpreters:
         return process.returncode
 
 
-def _end_strays(token: str, key: str | None = None, group: int | None = None) -> None:
-    """Without a subreaper, an attempt's descendants are known by their group, or by its variables."""
+def _end_strays(
+    token: str, key: str | None = None, group: int | None = None, session: int | None = None
+) -> None:
+    """Without a subreaper, an attempt's descendants are known by their group or session, or by its variables.
+
+    Variables alone would miss forks, such as data loaders: they show those that the driver started with.
+    """
     import psutil
 
     if group and sys.platform != "win32":
@@ -258,6 +277,10 @@ def _end_strays(token: str, key: str | None = None, group: int | None = None) ->
             os.killpg(group, signal.SIGKILL)
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
+            if session and os.getsid(process.pid) == session:
+                # The whole group at once, so that none of it can fork in between.
+                os.killpg(os.getpgid(process.pid), signal.SIGKILL)
+                continue
             variables = process.environ()
             ours = variables.get(protocol.TOKEN_VARIABLE) == token
             if ours and key in (None, variables.get(protocol.ATTEMPT_VARIABLE)):
