@@ -6,6 +6,7 @@ import os
 import pickle
 from typing import Any
 
+from tunefork._checkpoint import Checkpoint
 from tunefork._errors import OptionError
 from tunefork._values import Config
 from tunefork._worker import session
@@ -66,6 +67,15 @@ class Trainable:
         self._iteration += 1
         self.log_result(result)
         return result
+
+    def save(self, checkpoint_dir: str | os.PathLike[str] | None = None) -> Checkpoint:
+        """Save by hand, outside a search: into `checkpoint_dir`, or a new temporary folder."""
+        import tempfile
+
+        folder = os.fspath(checkpoint_dir or tempfile.mkdtemp(prefix="tunefork-checkpoint-"))
+        os.makedirs(folder, exist_ok=True)
+        save_into(self, folder)
+        return Checkpoint(folder)
 
     def restore(self, checkpoint_path: str | os.PathLike[str]) -> None:
         """Load a checkpoint that the tuner saved, for instance the best one after a search."""

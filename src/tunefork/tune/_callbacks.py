@@ -10,8 +10,9 @@ from tunefork._checkpoint import Checkpoint
 from tunefork._core import events
 from tunefork._core.search import Search
 from tunefork._core.trial import Trial
+from tunefork._errors import TuneError
 from tunefork._runner.observer import Ending, Observer
-from tunefork._values import Config, Row, copied
+from tunefork._values import Config, Row, copied, flatten
 
 
 class LiveTrial:
@@ -19,9 +20,11 @@ class LiveTrial:
 
     PENDING, RUNNING, PAUSED, TERMINATED, ERROR = "PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR"
 
-    def __init__(self, trial: Trial, folder: Path, trainable_name: str) -> None:
-        self._trial = trial
-        self.trial_id, self.experiment_tag, self.trainable_name = trial.trial_id, trial.tag, trainable_name
+    def __init__(self, trial: Trial, folder: Path, created: events.Created) -> None:
+        self._trial, self._space = trial, created.space
+        self.trial_id, self.experiment_tag, self.trainable_name = trial.trial_id, trial.tag, created.trainable
+        self.local_experiment_path = self.local_dir = str(folder)
+        self.experiment_dir_name, self.relative_logdir = folder.name, trial.folder
         self.path = self.local_path = self.logdir = str(folder / trial.folder)
         self.last_result: Row = dict(trial.latest)
 
@@ -31,6 +34,16 @@ class LiveTrial:
         return config
 
     @property
+    def evaluated_params(self) -> Config:
+        """The values that were searched, by flat name."""
+        fixed = {name for name, described in self._space.items() if described["kind"] == "constant"}
+        return {name: value for name, value in flatten(self._trial.config).items() if name not in fixed}
+
+    @property
+    def error_file(self) -> str | None:
+        return str(Path(self.path, "error.txt")) if self._trial.error else None
+
+    @property
     def status(self) -> str:
         return self._trial.status
 
@@ -38,6 +51,18 @@ class LiveTrial:
     def checkpoint(self) -> Checkpoint | None:
         saved = self._trial.checkpoints
         return Checkpoint(Path(self.path, saved[-1].name)) if saved else None
+
+    def get_error(self) -> TuneError | None:
+        return TuneError(self._trial.error) if self._trial.error else None
+
+    def has_checkpoint(self) -> bool:
+        return bool(self._trial.checkpoints)
+
+    def init_local_path(self) -> None:
+        """Loggers call this before they write into the trial's folder."""
+        Path(self.path).mkdir(exist_ok=True)
+
+    init_logdir = init_local_path
 
     def is_finished(self) -> bool:
         return self._trial.ended
@@ -159,7 +184,7 @@ class CallbackObserver(Observer):
 
     def _live(self, trial_id: str) -> LiveTrial:
         if trial_id not in self._by_id:
-            live = LiveTrial(self._state.trials[trial_id], self._folder, self._state.created.trainable)
+            live = LiveTrial(self._state.trials[trial_id], self._folder, self._state.created)
             self._by_id[trial_id] = live
             self._trials.append(live)
         return self._by_id[trial_id]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from types import CodeType
 
+from tunefork._core.searcher import Searcher
 from tunefork._errors import OptionError, listed
 from tunefork._worker.trainable import Trainable, is_class
+from tunefork.tune._wrappers import ConcurrencyLimiter, Repeater
 
 _CONTROLLER_HOOKS = (
     "on_trial_add",
@@ -21,6 +24,7 @@ _CONTROLLER_HOOKS = (
     "_quantiles",
     "_save_trial_state",
 )
+_SEARCHER_HOOKS = ("set_search_properties", "suggest", "on_trial_result", "on_trial_complete")
 _RENAMED = {
     "_train": "step",
     "_setup": "setup",
@@ -57,6 +61,28 @@ def refuse_dead_trainable_hooks(trainable: object) -> None:
         raise OptionError(
             f"{trainable.__name__} defines {exports[0]}, which is never called. Export the model in "
             "save_checkpoint or cleanup, or from the best checkpoint after the search."
+        )
+
+
+def refuse_dead_searcher_hooks(searcher: object) -> None:
+    kind = type(searcher)
+    hooks = _never_called(kind, ("next_trial", "add_configurations"))
+    if isinstance(searcher, (ConcurrencyLimiter, Repeater)):
+        hooks += [hook for hook in _SEARCHER_HOOKS if getattr(kind, hook) is not getattr(Searcher, hook)]
+    if hooks:
+        raise OptionError(
+            f"{kind.__name__} defines {listed(hooks)}, which would never be called. Subclass "
+            "tunefork.tune.search.Searcher itself, and return configs from suggest. See docs/extending.md."
+        )
+
+
+def warn_of_dead_reporter_hooks(reporter: object) -> None:
+    """They change only what is shown, so the run may go on."""
+    if hooks := _never_called(type(reporter), ("report", "should_report")):
+        warnings.warn(
+            f"{type(reporter).__name__} defines {listed(hooks)}, which tunefork never calls: the usual table is "
+            "shown. Set max_report_frequency, or print from a tune.Callback.",
+            stacklevel=2,
         )
 
 

@@ -15,6 +15,9 @@ _MISSPELT = {"cpus": "cpu", "num_cpus": "cpu", "gpus": "gpu", "num_gpus": "gpu"}
 class PlacementGroupFactory:
     """Bundles of resources. Packed, they add up on one node; spread, each is a node of the trial."""
 
+    bundles: list[dict[str, float]]
+    strategy: str
+
     def __init__(self, bundles: Sequence[Mapping[str, float]], strategy: str = "PACK") -> None:
         if strategy not in ("PACK", "STRICT_PACK", "SPREAD", "STRICT_SPREAD"):
             raise OptionError(

@@ -21,7 +21,12 @@ from tunefork._values import Config, flatten
 from tunefork._worker.metrics import DEFAULT_METRIC
 from tunefork._worker.trainable import can_save, is_class
 from tunefork.tune._configs import CheckpointConfig, FailureConfig, RunConfig, TuneConfig
-from tunefork.tune._dead_hooks import refuse_dead_scheduler_hooks, refuse_dead_trainable_hooks
+from tunefork.tune._dead_hooks import (
+    refuse_dead_scheduler_hooks,
+    refuse_dead_searcher_hooks,
+    refuse_dead_trainable_hooks,
+    warn_of_dead_reporter_hooks,
+)
 from tunefork.tune._options import of_kind, seconds
 from tunefork.tune._wrappers import ConcurrencyLimiter, Repeater
 from tunefork.tune.stopper import FunctionStopper
@@ -32,6 +37,7 @@ TRIAL_INDEX = "__trial_index__"
 def rules_from(trainable: object, space: Config, tune: TuneConfig, run: RunConfig) -> Rules:
     refuse_dead_trainable_hooks(trainable)
     refuse_dead_scheduler_hooks(tune.scheduler)
+    warn_of_dead_reporter_hooks(run.progress_reporter)
     of_kind("search_alg", tune.search_alg, Searcher, "a Searcher from tunefork.tune.search")
     of_kind("scheduler", tune.scheduler, Scheduler, "a scheduler from tunefork.tune.schedulers")
     failure = run.failure_config or FailureConfig()
@@ -59,6 +65,7 @@ def rules_from(trainable: object, space: Config, tune: TuneConfig, run: RunConfi
 def _unwrap_searcher(rules: Rules) -> None:
     limits = [rules.max_running]
     while isinstance(wrapper := rules.searcher, (ConcurrencyLimiter, Repeater)):
+        refuse_dead_searcher_hooks(wrapper)
         rules.searcher = wrapper.searcher
         if isinstance(wrapper, ConcurrencyLimiter):
             limits.append(wrapper.max_concurrent)
@@ -74,6 +81,7 @@ def _unwrap_searcher(rules: Rules) -> None:
                     rules.num_samples,
                     -(-rules.num_samples // wrapper.repeat),
                 )
+    refuse_dead_searcher_hooks(rules.searcher)
     if isinstance(rules.searcher, BasicVariantGenerator):
         limits.append(rules.searcher.max_concurrent)
     rules.max_running = min(filter(None, limits), default=None)

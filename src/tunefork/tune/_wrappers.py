@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tunefork._core.searcher import Searcher
 from tunefork.tune._options import of_kind, whole
 
 
-class ConcurrencyLimiter(Searcher):
+class _Wrapper(Searcher):
+    def __init__(self, searcher: Searcher) -> None:
+        of_kind("The searcher", "None" if searcher is None else searcher, Searcher, "a Searcher")
+        super().__init__(searcher.metric, searcher.mode)
+        self.searcher: Any = searcher
+
+    def save(self, checkpoint_path: str) -> None:
+        self.searcher.save(checkpoint_path)
+
+    def restore(self, checkpoint_path: str) -> None:
+        self.searcher.restore(checkpoint_path)
+
+
+class ConcurrencyLimiter(_Wrapper):
     """Runs at most `max_concurrent` trials at once. With `batch`, all of them end before the next start."""
 
     def __init__(self, searcher: Searcher, max_concurrent: int, batch: bool = False) -> None:
-        of_kind("The searcher", searcher, Searcher, "a Searcher")
-        super().__init__(searcher.metric, searcher.mode)
-        self.searcher, self.batch = searcher, batch
+        super().__init__(searcher)
+        self.batch = batch
         self.max_concurrent = whole("max_concurrent", max_concurrent, 1)
 
 
-class Repeater(Searcher):
+class Repeater(_Wrapper):
     """Runs each config `repeat` times and tells `searcher` the mean. `num_samples` counts every run.
 
     With `set_index`, a run finds its number in `config["__trial_index__"]`.
     """
 
     def __init__(self, searcher: Searcher, repeat: int = 1, set_index: bool = True) -> None:
-        of_kind("The searcher", searcher, Searcher, "a Searcher")
-        super().__init__(searcher.metric, searcher.mode)
-        self.searcher, self.set_index = searcher, set_index
+        super().__init__(searcher)
+        self.set_index = set_index
         self.repeat = whole("repeat", repeat, 1)
