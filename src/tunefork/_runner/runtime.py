@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tunefork._errors import OptionError, TuneError, did_you_mean
+from tunefork._executors.cluster import connection
 from tunefork._executors.executor import Executor
 from tunefork._executors.local.machine import Slots
 from tunefork._values import is_number
@@ -37,7 +38,7 @@ NO_MEANING = frozenset(
         "_temp_dir",
     }
 )
-"""Ray's options that change nothing on one machine."""
+"""Ray's options that change nothing on one machine. With an address they are passed on to Ray."""
 
 
 @dataclass
@@ -53,10 +54,21 @@ class Runtime:
     def slots(self) -> Slots:
         return Slots(self.num_cpus, self.num_gpus, self.resources)
 
-    def executor(self, job: Job, folder: Path) -> Executor:
+    def connect(self) -> None:
+        if self.address:
+            options = {"log_to_driver": self.log_to_driver, **self.options}
+            connection.connect(self.address, self.runtime_env, options)
+
+    def executor(self, job: Job, folder: Path, backlog: Callable[[], float]) -> Executor:
+        """`backlog` tells at most how many more attempts could start, given room."""
+        job.environment.update(self.runtime_env.get("env_vars", {}))
+        if self.address:
+            self.connect()
+            from tunefork._executors.cluster.executor import ClusterExecutor
+
+            return ClusterExecutor(job, folder, backlog)
         from tunefork._executors.local.executor import LocalExecutor
 
-        job.environment.update(self.runtime_env.get("env_vars", {}))
         return LocalExecutor(job, self.slots())
 
 
@@ -78,7 +90,10 @@ def init(
     ignore_reinit_error: bool = False,
     **options: Any,
 ) -> None:
-    """Say where trials run and what they may use. Optional: by default, on this machine with all it has."""
+    """Say where trials run and what they may use. Optional: by default, on this machine with all it has.
+
+    With an `address` (or RAY_ADDRESS) they run on that Ray cluster, and `runtime_env` and `options` go to Ray.
+    """
     global _current
     if _current is not None:
         if ignore_reinit_error:
@@ -93,13 +108,15 @@ def init(
         log_to_driver is not False,
         options,
     )
-    _current = _checked(runtime)
+    _checked(runtime).connect()
+    _current = runtime
 
 
 def shutdown() -> None:
-    """Forget what `init` was told."""
+    """Forget what `init` was told, and leave the cluster, which goes on running."""
     global _current
     _current = None
+    connection.disconnect()
 
 
 def is_initialized() -> bool:
@@ -108,7 +125,10 @@ def is_initialized() -> bool:
 
 def cluster_resources() -> dict[str, float]:
     """The CPUs, GPUs and custom resources that trials can be given."""
-    return {name: float(amount) for name, amount in current().slots().totals().items()}
+    runtime = current()
+    runtime.connect()
+    totals = connection.totals() if runtime.address else runtime.slots().totals()
+    return {name: float(amount) for name, amount in totals.items()}
 
 
 class _InitError(TuneError, RuntimeError):
@@ -116,11 +136,15 @@ class _InitError(TuneError, RuntimeError):
 
 
 def _checked(runtime: Runtime) -> Runtime:
+    if not isinstance(runtime.address, str | None):
+        raise OptionError(f'address must be a string such as "auto" or "host:6379", not {runtime.address!r}.')
     if runtime.address in ("", "local"):
         runtime.address = None
     known = ["address", "num_cpus", "num_gpus", "resources", "runtime_env", "log_to_driver", *NO_MEANING]
     for name, value in runtime.options.items():
-        if name not in NO_MEANING and (value not in (None, False) or did_you_mean(name, known)):
+        # On a cluster Ray judges the rest.
+        matters = value not in (None, False) and not runtime.address
+        if name not in NO_MEANING and (matters or did_you_mean(name, known)):
             raise OptionError(f"init() has no option {name!r}.{did_you_mean(name, known)}")
     amounts = {"num_cpus": runtime.num_cpus, "num_gpus": runtime.num_gpus, **runtime.resources}
     for name, amount in amounts.items():
@@ -133,9 +157,13 @@ def _checked(runtime: Runtime) -> Runtime:
             )
         runtime.num_gpus = int(runtime.num_gpus)
     if runtime.address:
-        raise OptionError(
-            f'Running on a cluster ({runtime.address!r}) is not supported. Use address="local".'
-        )
+        for name in (name for name, amount in amounts.items() if amount is not None):
+            raise OptionError(
+                f"init() was given an amount for {name}, but the cluster at {runtime.address!r} has its own. Set "
+                "it with `ray start` on each node, and limit a run with max_concurrent_trials. To run on this "
+                'machine, pass address="local".'
+            )
+        return runtime
     for name in runtime.runtime_env.keys() - {"env_vars"}:
         raise OptionError(
             f"runtime_env[{name!r}] needs a cluster. On one machine trials share this process's packages and "

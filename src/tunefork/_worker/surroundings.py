@@ -39,7 +39,7 @@ def set_run_environment(job: Job) -> None:
     for name in list(os.environ):
         if name in _LAUNCHER_VARIABLES or (name.startswith(_LAUNCHER_PREFIXES) and name not in _PLACES):
             del os.environ[name]
-    os.environ.update(job.environment, TUNE_ORIG_WORKING_DIR=job.directory)
+    os.environ.update(job.environment, TUNE_ORIG_WORKING_DIR=os.path.abspath(job.directory))
     # A trial runs in another folder, where relative entries would mean something else.
     sys.path[:] = [os.path.abspath(entry) for entry in sys.path]
     if "PYTHONPATH" in os.environ:

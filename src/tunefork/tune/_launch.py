@@ -80,7 +80,7 @@ def launch(
     job = _job(trainable, space, tune, run)
     here, needs = runtime.current(), trainable.needs()
     usual = Resources() if callable(needs) else needs
-    executor = here.executor(job, path)
+    executor = here.executor(job, path, lambda: _backlog(engine))
     if not callable(needs):
         executor.check(needs)
     with _storage_errors(path):
@@ -104,6 +104,13 @@ def launch(
     experiment = Experiment(folder.record())
     _conclude(ending, experiment, run)
     return experiment
+
+
+def _backlog(engine: Engine) -> float:
+    """At most how many more trials could start now, given room."""
+    state, limit = engine.state, engine.rules.max_running
+    waiting = len(state.pending) + len(state.paused) + engine.search.unborn
+    return min(waiting, limit - len(state.running)) if limit else waiting
 
 
 def _checked_views(run: RunConfig) -> list[Callback]:
@@ -193,6 +200,9 @@ def _opened(path: Path, engine: Engine, job: Job) -> Iterator[Folder]:
             folder.flush()
         with suppress(OSError):
             folder.close()
+            if folder.is_new and not any(trial.attempt for trial in engine.state.trials.values()):
+                # The mended script should not find its name taken by a run that never began.
+                folder.abandon()
         raise
     folder.close()
 

@@ -23,7 +23,6 @@ from tunefork._executors.local.switchboard import Caller, Switchboard
 from tunefork._store import checkpoints
 from tunefork._worker.job import Job, packed, write_job
 from tunefork._worker.protocol import Assignment, Reply, Resources
-from tunefork._worker.surroundings import threads_for
 
 _CLEANUP_SECONDS = 30.0
 """For a trainable that is unwinding, to run its `finally` blocks and exit handlers."""
@@ -80,9 +79,8 @@ class LocalExecutor:
         self._scratch = tempfile.mkdtemp(prefix="tunefork-", dir="/tmp" if too_long else None)
         try:
             board = self._board = Switchboard(self._scratch, self._on_message)
-            threads = threads_for(resources.threads)
             self._site = Site(
-                self._job, self._job_file, board, self._scratch, threads, self._on_exit, self._libraries
+                self._job, self._job_file, board, self._scratch, self._on_exit, self._libraries
             )
             self._launcher = launcher_for(self._site)
         except BaseException:

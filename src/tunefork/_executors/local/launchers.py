@@ -52,7 +52,6 @@ class Site:
     job_file: Callable[[], str]
     board: Switchboard
     scratch: str
-    threads: int
     on_exit: Callable[[str, int | str], None]
     """Takes an attempt's key, and its exit code or the reason why it has none."""
     libraries: Libraries | None = None
@@ -85,7 +84,7 @@ def launcher_for(site: Site, may_fork_driver: bool = True) -> Launcher:
             return template
         # Loading the job imports the user's modules, which may compute. Libraries alone are the next best.
         for load_job, modules in ((True, named), (False, [*loaded, *named])):
-            if template := _start_clean(site, (site.job_file(), load_job, shell, modules, site.threads)):
+            if template := _start_clean(site, (site.job_file(), load_job, shell, modules)):
                 return template
     site.job_file()
     return _Interpreters(site)
@@ -118,7 +117,7 @@ def _fork_driver(site: Site, shell: Job, modules: list[str]) -> _Template | None
             site.board.close()
             os.environ.update(site.board.environment)
             theirs.settimeout(None)
-            serve(Line(theirs), site.job, shell, modules, site.threads, site.scratch)
+            serve(Line(theirs), site.job, shell, modules, site.scratch)
         finally:
             os._exit(1)
     theirs.close()

@@ -1,0 +1,110 @@
+"""The Ray actor on a node. It starts the node's host, and relays bytes between it and the driver."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+
+from tunefork._errors import FolderError, OptionError, TuneError
+from tunefork._executors.cluster.host import Orders
+from tunefork._version import __version__
+from tunefork._worker.protocol import Line
+
+_HOST = "import sys; from tunefork._executors.cluster.host import main; main(int(sys.argv[1]), sys.argv[2])"
+_PACKAGE_ROOT = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
+_STORAGE_SECONDS = 2.0
+_CLOSING_SECONDS = 5.0
+
+
+class Agent:
+    def __init__(self) -> None:
+        ours, self._theirs = socket.socketpair()
+        self._line = Line(ours)
+        self._writing = threading.Lock()
+        self._host: subprocess.Popen[bytes] | None = None
+
+    def open(self, version: str, address: str, probe: str, orders: bytes, job: bytes) -> TuneError | None:
+        """Gives the reason, if there is one, why this node can't run the job."""
+        node = f"The node {socket.gethostname()} ({address})"
+        if version != __version__:
+            return OptionError(
+                f"{node} has tunefork {__version__}, but the driver has {version}. Install one."
+            )
+        if trouble := _take(probe):
+            return FolderError(
+                f"{node} {trouble}. On a cluster, checkpoints and logs go to a folder that every node mounts at "
+                'the same path, such as an NFS share. Choose one with RunConfig(storage_path="...").'
+            )
+        with self._theirs, tempfile.TemporaryFile() as file:
+            file.writelines((orders, job))
+            file.seek(0)
+            directory, environment = _surroundings(pickle.loads(orders))
+            self._host = subprocess.Popen(
+                [sys.executable, "-c", _HOST, str(self._theirs.fileno()), address],
+                stdin=file,
+                pass_fds=[self._theirs.fileno()],
+                cwd=directory,
+                env=environment,
+            )
+        if refusal := self._line.answer():
+            advice = (
+                '\nSend your own modules with tunefork.init(runtime_env={"working_dir": "."}) or "py_modules", '
+                "and install packages on every node."
+            )
+            hint = advice if "ModuleNotFoundError" in refusal else ""
+            return OptionError(f"{node} can't run the trials. {refusal.rstrip()}{hint}")
+        return None
+
+    def exchange(self, turn: int, listens: bool, commands: bytes) -> bytes | None:
+        """Pass commands on. One call at a time `listens`: it returns when there are messages."""
+        with self._writing:
+            self._line.send((turn, listens, commands))
+        return self._line.answer() if listens else None
+
+    def close(self) -> None:
+        """Returns when the node's attempts are gone."""
+        self._line.socket.shutdown(socket.SHUT_RDWR)
+        if self._host:
+            with suppress(subprocess.TimeoutExpired):
+                self._host.wait(_CLOSING_SECONDS)
+
+
+def _take(probe: str) -> str | None:
+    """Delete the file that the driver has made, which shows that this node sees the folder and may write."""
+    # A network file system may take a moment to show a new file.
+    deadline = time.monotonic() + _STORAGE_SECONDS
+    while True:
+        try:
+            os.remove(probe)
+        except FileNotFoundError:
+            if time.monotonic() > deadline:
+                return f"does not see the files that the driver writes in {os.path.dirname(probe)}"
+            time.sleep(0.1)
+        except OSError as error:
+            return f"can't write in {os.path.dirname(probe)}: {error.strerror}"
+        else:
+            return None
+
+
+def _surroundings(orders: Orders) -> tuple[str | None, dict[str, str]]:
+    """The host's folder and environment. What runtime_env has shipped comes before the driver's own folders."""
+    import ray
+
+    shell = orders.shell
+    shipped = ray.get_runtime_context().runtime_env.get("working_dir")
+    directory = shell.directory if not shipped and os.path.isdir(shell.directory) else None
+    path = [os.environ.get("PYTHONPATH", ""), *filter(os.path.exists, shell.import_path)]
+    if not _PACKAGE_ROOT.endswith("-packages"):
+        path.append(_PACKAGE_ROOT)
+    return directory, {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
+        "OMP_NUM_THREADS": str(orders.threads),
+    }

@@ -1,0 +1,115 @@
+"""The process that runs a node's attempts, with the local executor.
+
+It stands between the agent and the template because Ray kills a dying worker's children outright. The template
+is a grandchild: it outlives both for long enough to end every process that an attempt has started.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import shutil
+import socket
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO
+
+from tunefork._errors import TuneError
+from tunefork._executors.executor import Message
+from tunefork._executors.local.executor import LocalExecutor
+from tunefork._executors.local.launchers import Libraries
+from tunefork._executors.local.machine import Slots
+from tunefork._worker.job import Job
+from tunefork._worker.protocol import Assignment, Line, Resources
+
+
+@dataclass
+class Orders:
+    """What a node is told once."""
+
+    shell: Job
+    """The job's settings, without the user's objects. Its import path has only the user's own folders."""
+    libraries: Libraries
+    threads: int
+
+
+@dataclass(slots=True)
+class Rendezvous:
+    """The port on which the first node of an attempt expects the others."""
+
+    trial_id: str
+    port: int
+
+
+class _Reserved(Slots):
+    """Ray keeps the count, and an assignment names its GPUs."""
+
+    def take(self, holder: str, resources: Resources) -> list[str]:
+        return []
+
+    def release(self, holder: str) -> None:
+        pass
+
+
+class _Host:
+    def __init__(self, executor: LocalExecutor, line: Line) -> None:
+        self._executor, self._line = executor, line
+        self._batches: dict[int, tuple[bool, bytes]] = {}
+        self._turn = 0
+        self._listening = False
+        self._messages: list[Message | Rendezvous] = []
+
+    def serve(self) -> None:
+        """Until the agent hangs up. It writes only while the agent reads, so neither can block the other."""
+        self._executor.watch(self._line.socket, self._read)
+        while True:
+            self._messages += self._executor.poll(60)
+            # Ray may reorder the calls to an actor that runs several at once.
+            while self._turn in self._batches:
+                listens, commands = self._batches.pop(self._turn)
+                self._turn += 1
+                self._listening |= listens
+                for name, *arguments in pickle.loads(commands):
+                    getattr(self if name == "lead" else self._executor, name)(*arguments)
+            if self._listening and self._messages:
+                self._line.send(pickle.dumps(self._messages))
+                self._listening, self._messages = False, []
+
+    def lead(self, assignment: Assignment) -> None:
+        address = assignment.environment["MASTER_ADDR"]
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+            probe.bind((address, 0))
+            port = probe.getsockname()[1]
+        assignment.environment["MASTER_PORT"] = str(port)
+        self._executor.start(assignment)
+        self._messages.append(Rendezvous(assignment.trial_id, port))
+
+    def _read(self) -> None:
+        for turn, listens, commands in self._line.read():
+            self._batches[turn] = listens, commands
+
+
+def main(descriptor: int, address: str) -> None:
+    """Standard input is a file that holds the orders, and then the pickled job."""
+    os.set_inheritable(descriptor, False)
+    line = Line(socket.socket(fileno=descriptor))
+    orders: Orders = pickle.load(sys.stdin.buffer)
+    orders.shell.directory = os.getcwd()
+
+    def copy_job(file: IO[bytes]) -> None:
+        shutil.copyfileobj(sys.stdin.buffer, file)
+        os.ftruncate(0, 0)
+
+    executor = LocalExecutor(orders.shell, _Reserved(), address, (copy_job, orders.libraries))
+    with suppress(EOFError, ConnectionError):
+        try:
+            executor.open(Resources())
+        except (TuneError, OSError) as error:
+            line.send(str(error))
+            return
+        try:
+            line.send(None)
+            _Host(executor, line).serve()
+        finally:
+            executor.close()
