@@ -4,6 +4,8 @@ python examples/lightning_pbt.py
 """
 
 import argparse
+import logging
+import warnings
 
 import lightning.pytorch as pl
 import torch
@@ -37,6 +39,9 @@ class Classifier(pl.LightningModule):
 
 
 def train(config, digits, epochs):
+    # PBT restarts trials often, and Lightning would introduce itself each time.
+    logging.disable(logging.INFO)
+    warnings.filterwarnings("ignore", module="lightning")
     pixels, labels = torch.tensor(digits.data / 16, dtype=torch.float32), torch.tensor(digits.target)
     trainer = pl.Trainer(
         max_epochs=epochs,
@@ -62,7 +67,7 @@ if __name__ == "__main__":
     parser.add_argument("--storage-path", help="default: ~/tunefork_results")
     args = parser.parse_args()
 
-    space = {"lr": tune.loguniform(1e-3, 1e-1), "momentum": tune.uniform(0.5, 0.95)}
+    space = {"lr": tune.loguniform(0.01, 1.0), "momentum": tune.uniform(0.5, 0.95)}
     results = tune.Tuner(
         tune.with_parameters(train, digits=load_digits(), epochs=args.epochs),
         param_space=space,

@@ -362,6 +362,18 @@ def test_fast_dev_run_is_not_told_that_it_is_too_short(fit):
     assert (run.error, run.warnings, run.steps) == ("", [], 1)
 
 
+def test_guarded_callback_can_be_copied_in_mid_run(pl, fit):
+    stopping, copies = pl.callbacks.EarlyStopping("val/loss", patience=9), []
+    hooks = {"on_train_epoch_end": lambda self: copies.append(copy.deepcopy(stopping))}
+    assert_silent(fit(stopping, hooks=hooks))
+    assert copies[-1]._run_early_stopping_check.__self__ is copies[-1]
+
+
+def test_callbacks_that_replace_the_scheduler_are_fine(pl, fit):
+    averaging = pl.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=3)
+    assert_silent(fit(averaging, hooks={"configure_optimizers": plateau("val/loss")}))
+
+
 @pytest.mark.parametrize("name", ["val/loss", "val_loss"])
 def test_guard_leaves_nothing_behind(pl, fit, name):
     constructor, stopping = ReduceLROnPlateau.__init__, pl.callbacks.EarlyStopping(name)

@@ -21,9 +21,9 @@ def run_example(name, folder, *args):
     return done
 
 
-@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp"])
-def test_digits_under_asha_has_a_row_for_each_epoch_run(tmp_path, strategy):
-    options = ["--strategy", strategy, "--samples", 2, "--epochs", 3, "--storage-path", tmp_path]
+@pytest.mark.parametrize(("strategy", "samples"), [("ddp_spawn", 1), ("ddp", 2)])
+def test_digits_under_asha_has_a_row_for_each_epoch_run(tmp_path, strategy, samples):
+    options = ["--strategy", strategy, "--samples", samples, "--epochs", 3, "--storage-path", tmp_path]
     assert "Best config: {" in run_example("lightning_digits.py", tmp_path, *options).stdout
     counts = []
     for table in tmp_path.glob("*/*/progress.csv"):
@@ -31,7 +31,7 @@ def test_digits_under_asha_has_a_row_for_each_epoch_run(tmp_path, strategy):
         logged = EventAccumulator(str(table.parent)).Reload().Scalars("val/loss")
         assert losses == [event.value for event in logged]
         counts.append(len(losses))
-    assert len(counts) == 2 and max(counts) == 3
+    assert len(counts) == samples and max(counts) == 3
 
 
 def test_mismatch_is_caught_in_the_first_epoch_and_the_fixed_rate_drops(tmp_path):

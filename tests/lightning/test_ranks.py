@@ -5,6 +5,7 @@ import json
 import psutil
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 STRATEGIES = ["ddp", "ddp_spawn", "ddp_fork"]
 CASES = [
@@ -40,6 +41,7 @@ def test_asha_stops_all_ranks_together(run, strategy):
     assert [row["epoch"] for row in trial.rows] == [0, 1]
     started = sorted((each["epoch"], each["rank"]) for each in epochs_of(run, f"{strategy} poor"))
     assert started == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    assert len(EventAccumulator(str(trial.folder)).Reload().Scalars("val/loss")) == 2
 
 
 def test_no_process_is_left(run):

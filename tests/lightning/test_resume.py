@@ -24,7 +24,9 @@ def column(trial, key):
 @pytest.fixture(scope="module")
 def paused(search):
     cases = [f"{kind} {fate}" for kind in [*PAUSED, "early_stopping"] for fate in ("paused", "alone")]
-    return search("restarts.py", *cases, "no_resume paused_once", "two_fits paused_once")
+    return search(
+        "restarts.py", *cases, "no_resume paused_once", "two_fits paused_once", "finder paused_once"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +59,10 @@ def test_each_drop_reaches_the_drivers_terminal(paused):
 def test_early_stopping_survives_pauses(paused):
     for fate in ("paused", "alone"):
         assert column(paused.trials[f"early_stopping {fate}"], "epoch") == [0, 1, 2, 3]
+
+
+def test_learning_rate_finder_does_not_undo_the_resume(paused):
+    assert column(paused.trials["finder paused_once"], "epoch") == [0, 1, 2, 3, 4]
 
 
 def test_resuming_can_be_switched_off(paused):

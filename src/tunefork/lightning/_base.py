@@ -88,6 +88,19 @@ def package_of(trainer: Trainer) -> ModuleType:
     return next(package for package in _imported() if isinstance(trainer, package.Trainer))
 
 
+class _Wrapped:
+    def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        self._place = (owner, name)
+        self._call = partial(wrapper, getattr(owner, name))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the owner gets the plain method, and doesn't drag the Trainer along.
+        return getattr, self._place
+
+
 def wrap(trainer: Trainer, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """Until this run of `trainer` ends, `owner.name(...)` calls `wrapper(original, ...)`.
 
@@ -96,7 +109,7 @@ def wrap(trainer: Trainer, owner: object, name: str, wrapper: Callable[..., Any]
     """
     own = vars(owner)
     undo = partial(setattr, owner, name, own[name]) if name in own else partial(delattr, owner, name)
-    setattr(owner, name, partial(wrapper, getattr(owner, name)))
+    setattr(owner, name, _Wrapped(owner, name, wrapper))
     vars(trainer).setdefault(_UNDO, []).append(undo)
 
 

@@ -136,7 +136,12 @@ class TuneReportCheckpointCallback(Callback):
             staged = broadcast(trial.stage() if first else "")
             resumption = next(each for each in _callbacks(trainer) if isinstance(each, Resumption))
             resumption.save(trainer, os.path.join(staged, self._filename), settled, epoch_over)
-        if not broadcast(first and trial.send(row, staged)):
+        go_on = first and trial.send(row, staged)
+        if first and not go_on and trainer.world_size > 1:
+            # Lightning doesn't flush the loggers of a spawned rank that ends by an exception.
+            for logger in trainer.loggers:
+                logger.finalize("success")
+        if not broadcast(go_on):
             raise session.AttemptOver
 
 

@@ -40,17 +40,14 @@ class Resumption(Callback):
         self._complaint = ""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._fit, self._built, self._loaded, self._complaint = 0, {}, {}, ""
+        self._loaded, self._complaint = {}, ""
         if stage == "fit" and (trial := session.current()) is not None:
             self._fit = trainer.strategy.broadcast(_count_fit(trial) if trainer.is_global_zero else 0)
             after(trainer, trainer.strategy, "setup_optimizers", partial(self._note_build, trainer))
             if trial.assignment.checkpoint is not None:
-                wrap(
-                    trainer,
-                    trainer._checkpoint_connector,
-                    "resume_start",
-                    partial(self._load, trainer, trial),
-                )
+                connector = trainer._checkpoint_connector
+                wrap(trainer, connector, "resume_start", partial(self._load, trainer, trial))
+                wrap(trainer, connector, "restore", partial(self._keeping_loaded, connector))
 
     def save(self, trainer: Trainer, path: str, settled: bool, epoch_over: bool) -> None:
         """Every rank must call this: it holds a barrier."""
@@ -130,12 +127,25 @@ class Resumption(Callback):
         if automatic and path and fit != self._fit:
             original(None)
             connector._loaded_checkpoint = {}
-            if fit > self._fit:
+            if fit == 0:
+                self._complaint = (
+                    "The trial's checkpoint was saved outside Trainer.fit, so training starts afresh. Give "
+                    "validate() and test() a Trainer without TuneReportCheckpointCallback."
+                )
+            elif fit > self._fit:
                 self._complaint = (
                     f"The trial's checkpoint is from call {fit} of Trainer.fit, so call {self._fit} starts "
                     "afresh. Skip it when tune.get_checkpoint() is set and pass ckpt_path yourself, or use "
                     "the Tune callback in the last fit only."
                 )
+
+    def _keeping_loaded(
+        self, connector: Any, restore: Callable[..., None], *args: Any, **kwargs: Any
+    ) -> None:
+        """LearningRateFinder restores a checkpoint of its own, which would drop ours half restored."""
+        kept = connector._loaded_checkpoint, self._loaded
+        restore(*args, **kwargs)
+        connector._loaded_checkpoint, self._loaded = kept
 
     def _own_file(self, trainer: Trainer, folder: str) -> str | None:
         callbacks = trainer.callbacks  # type: ignore[attr-defined]

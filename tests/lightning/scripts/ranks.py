@@ -86,7 +86,7 @@ def train(config):
         devices=2,
         strategy=strategy,
         callbacks=callbacks,
-        logger=False,
+        logger=pl.loggers.TensorBoardLogger(tune.get_trial_dir(), "", ".") if fate == "poor" else False,
         enable_checkpointing=checkpointing,
         enable_progress_bar=False,
         enable_model_summary=False,

@@ -87,6 +87,8 @@ def train(config):
     path = checkpoint and os.path.join(checkpoint.path, "checkpoint")
     model = Model.load_from_checkpoint(path) if path and kind == "old_hparams" else Model(config)
     callbacks = [TuneReportCheckpointCallback(resume=kind != "no_resume")]
+    if kind == "finder":
+        callbacks.append(pl.callbacks.LearningRateFinder(num_training_steps=3, update_attr=False))
     if kind == "early_stopping":
         callbacks.append(pl.callbacks.EarlyStopping("flat", patience=3))
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
