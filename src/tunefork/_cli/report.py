@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
+from tunefork._analysis.experiment import Experiment
 from tunefork._analysis.scores import SCOPES
 from tunefork._cli import _reading
+from tunefork._cli.status import _snapshots
+
+# Each writing is several megabytes, and the page reloads no sooner.
+_PAUSE_S = 2
 
 
 @click.command("report")
@@ -29,6 +36,7 @@ from tunefork._cli import _reading
 )
 @_reading.by_option
 @_reading.ignore_option
+@click.option("--watch", is_flag=True, help="Write the page again as the run goes on, until it ends.")
 def command(
     folder: str,
     out: Path,
@@ -37,11 +45,33 @@ def command(
     scope: str,
     by: tuple[str, ...],
     ignore: tuple[str, ...],
+    watch: bool,
 ) -> None:
-    """Write one HTML page that shows a run and opens offline."""
+    """Write one HTML page that shows a run and opens offline.
+
+    It leads with the best config and the doctor's findings; plots and a table of the trials follow.
+    """
     from tunefork._views.figures.study import Study
     from tunefork._views.report.page import render
 
-    with _reading.opened(folder) as experiment:
+    def write(experiment: Experiment, live: bool) -> Study:
         study = Study(experiment, metric, mode, scope, _reading.keys(by), _reading.keys(ignore))
-        _reading.write_file(out, [render(study)], experiment.path)
+        _reading.write_file(out, [render(study, live)], experiment.path)
+        return study
+
+    if watch:
+        with suppress(KeyboardInterrupt):
+            for number, experiment in enumerate(_snapshots(folder)):
+                if experiment.record.running is False:
+                    break
+                write(experiment, live=True)
+                if not number:
+                    click.echo(f"Writing {out} until the run ends. Ctrl-C stops watching.", err=True)
+                time.sleep(_PAUSE_S)
+    with _reading.opened(folder) as experiment:
+        study = write(experiment, live=False)
+    if guesses := study.guesses():
+        _reading.tell("Note", f"{' '.join(guesses)} To choose, pass --metric and --mode.")
+    if obstacle := study.obstacle():
+        _reading.tell("Note", str(obstacle))
+    click.echo(f"Wrote {out}", err=True)

@@ -31,6 +31,7 @@ from tunefork._store.journal import JOURNAL, Scan
 from tunefork._store.lock import refuse_if_held
 from tunefork._values import Config, to_plain
 from tunefork._version import __version__
+from tunefork._views import tensorboard
 from tunefork._views.echo import Echo
 from tunefork._views.progress import Progress, print_summary
 from tunefork._views.progress_table import Layout
@@ -229,6 +230,8 @@ def _observers(
     layout = run.progress_reporter._layout if run.progress_reporter else Layout()
     observers: list[Observer] = [Echo(folder.path, logs)] if logs else []
     observers.append(Progress(folder.path, layout, _verbosity(run)))
+    if tensorboard.is_wanted():
+        observers.append(tensorboard.TensorBoard(folder))
     if callbacks:
         observers.append(CallbackObserver(callbacks, folder.path, run.stop))
     snapshots = Snapshots(folder, rules.searcher, callbacks)

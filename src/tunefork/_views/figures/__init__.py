@@ -1,0 +1,1 @@
+"""The figures of a run, as plain Plotly JSON: the page and `tunefork.plots` draw the same ones."""
