@@ -15,16 +15,19 @@ from tunefork._errors import OptionError
 from tunefork._schedulers.auto_curve import Curve, Outlook
 from tunefork._values import finite, is_number
 
-# One in so many passes each rung. The first is mild because one point shows no trend.
-_FACTORS = (2, 3, 3, 2, 2, 2)
+# One in so many passes each rung; the last figure is for all further ones. One point shows no trend, so the
+# first cut is mild.
+_FACTORS = (2, 3, 3, 1.75)
 # Below this rung a flat curve may be a slow start, so none is given up as hopeless.
 _FIRST_STRICT_RUNG = 3
-# From this rung the most promising trial of all need not wait for its turn.
-_FIRST_EXPRESS_RUNG = 4
 # How far above the best score forecasts may go, as a share of its lead over a typical first score.
 _HEADROOM = 0.4
+# Long shots come from the worst fifth of first scores, once there are enough of those to tell.
+_LONG_SHOT_QUANTILE, _FIRST_LONG_SHOT = 0.2, 12
+# Their share of all steps: small, until one of them has the best score and so shows that early ranks mislead.
+_LONG_SHOT_SHARE, _PROVEN_SHARE = 0.03, 0.6
 # These bound the time for a decision, and the checkpoints that paused trials hold on disk.
-_MOST_WAITING = 16
+_MOST_WAITING = 24
 _MOST_REMEMBERED = 64
 
 
@@ -38,7 +41,7 @@ class _Rung:
     waiting: dict[Trial, Outlook] = field(default_factory=dict)
 
     @property
-    def factor(self) -> int:
+    def factor(self) -> float:
         return _FACTORS[min(self.number, len(_FACTORS) - 1)]
 
 
@@ -49,6 +52,7 @@ class _Progress:
     """The highest that the trial has reached."""
     undecided: bool = False
     """Whether its latest result is the one that reached `rung`."""
+    long_shot: bool = False
 
 
 class AutoScheduler(Scheduler):
@@ -56,6 +60,7 @@ class AutoScheduler(Scheduler):
 
     At rungs that double in steps, trials are ranked by a forecast and the best go on. A trial with a
     checkpoint waits there, paused, until it is the best one waiting; one without is judged on the spot.
+    A few of the worst starters are long shots, which train for as long as their pace could make them best.
     The trial with the best score is trained to `max_t`. No trial is judged before `grace_period`, which
     defaults to 1/64 of `max_t`, rounded up.
     """
@@ -89,7 +94,9 @@ class AutoScheduler(Scheduler):
         self._progress: dict[Trial, _Progress] = {}
         self._first_scores: list[float] = []
         self._best = self._ceiling = -math.inf
+        self._leader = _Progress()
         self._any_finished = False
+        self._steps = self._long_shot_steps = 0.0
 
     def on_result(self, trial: Trial, step: float, score: float) -> Decision:
         self.replay_result(trial, step, score)
@@ -97,11 +104,13 @@ class AutoScheduler(Scheduler):
             return self._finish()
         progress = self._progress[trial]
         rung = progress.rung
-        if rung is None or not progress.undecided:
+        if rung is None or not (progress.undecided or progress.long_shot):
             return Continue()
         if math.isnan(score):
             return Stop(f"its metric was not finite at step {step:g}")
         outlook = progress.curve.outlook()
+        if progress.long_shot:
+            return Continue() if self._may_catch_up(rung, outlook) else _out_of_reach(outlook)
         if self._hopeless(rung, outlook):
             return _out_of_reach(outlook)
         # A trainable that ignores its checkpoints would start from scratch after each pause.
@@ -115,24 +124,24 @@ class AutoScheduler(Scheduler):
 
     def replay_result(self, trial: Trial, step: float, score: float) -> None:
         progress = self._progress.setdefault(trial, _Progress())
-        scored = not math.isnan(score)
-        if scored:
-            if not progress.curve:
-                insort(self._first_scores, score)
-            progress.curve.add(step, score)
-            self._best = max(self._best, score)
-            typical = self._first_scores[len(self._first_scores) // 2]
-            self._ceiling = self._best + _HEADROOM * (self._best - typical)
-        reached = next((rung for rung in reversed(self._rungs) if rung.step <= step < self._max_t), None)
-        progress.undecided = bool(reached and (not progress.rung or reached.number > progress.rung.number))
+        if not math.isnan(score):
+            self._add_score(progress, step, score)
         self._any_finished |= step >= self._max_t
-        if reached and progress.undecided:
-            progress.rung = reached
-            reached.arrived += 1
-            # Only decisions other than Continue are told to a scheduler, so it has passed until one is.
-            reached.passed += 1
-            if scored:
-                reached.recent.append(progress.curve.outlook())
+        progress.undecided = False
+        reached = next((rung for rung in reversed(self._rungs) if rung.step <= step < self._max_t), None)
+        if reached is None or (progress.rung and reached.number <= progress.rung.number):
+            return
+        if progress.rung is None and progress.curve:
+            progress.long_shot = self._wants_long_shot(progress.curve)
+        progress.rung = reached
+        if progress.long_shot:
+            return
+        progress.undecided = True
+        reached.arrived += 1
+        # Only decisions other than Continue are told to a scheduler, so it has passed until one is.
+        reached.passed += 1
+        if not math.isnan(score):
+            reached.recent.append(progress.curve.outlook())
 
     def on_unscored(self, trial: Trial, step: float) -> Decision:
         # A counter such as "epoch" may come again with the metric, so it must be passed, not just reached.
@@ -173,6 +182,32 @@ class AutoScheduler(Scheduler):
                 return {first.trial_id: Continue()}
         return {} if can_add else self._wind_down(queues)
 
+    def _add_score(self, progress: _Progress, step: float, score: float) -> None:
+        if not progress.curve:
+            insort(self._first_scores, score)
+        steps = progress.curve.add(step, score)
+        self._steps += steps
+        self._long_shot_steps += steps * progress.long_shot
+        if score > self._best:
+            self._best, self._leader = score, progress
+        typical = self._first_scores[len(self._first_scores) // 2]
+        self._ceiling = self._best + _HEADROOM * (self._best - typical)
+
+    def _wants_long_shot(self, curve: Curve) -> bool:
+        firsts = self._first_scores
+        share = _PROVEN_SHARE if self._leader.long_shot else _LONG_SHOT_SHARE
+        return (
+            len(firsts) >= _FIRST_LONG_SHOT
+            and self._long_shot_steps <= share * self._steps
+            and curve.first <= firsts[int(_LONG_SHOT_QUANTILE * len(firsts))]
+        )
+
+    def _may_catch_up(self, rung: _Rung, outlook: Outlook) -> bool:
+        late = rung.number > _FIRST_STRICT_RUNG
+        return outlook.at_this_pace(self._max_t) >= self._best and not (
+            late and self._hopeless(rung, outlook)
+        )
+
     def _queue(self, rung: _Rung) -> list[Trial]:
         """The trials that are paused at the rung or about to be, most promising first."""
         trials = [trial for trial in rung.waiting if trial.status == "PAUSED" or trial.decision is not None]
@@ -187,7 +222,7 @@ class AutoScheduler(Scheduler):
                     continue
                 if self._hopeless(rung, outlook):
                     stops[trial.trial_id] = _out_of_reach(outlook)
-                elif place >= _MOST_WAITING and outlook.best < self._best:
+                elif place >= _MOST_WAITING and self._progress[trial] is not self._leader:
                     stops[trial.trial_id] = _below_cut(outlook)
         return stops
 
@@ -219,9 +254,8 @@ class AutoScheduler(Scheduler):
     def _has_turn(self, rung: _Rung, outlook: Outlook, passed: int) -> bool:
         if passed < rung.arrived // rung.factor:
             return True
-        if rung.number < _FIRST_EXPRESS_RUNG:
-            return False
-        return self._forecast(outlook) >= self._best and self._leads(rung, outlook)
+        # At the last rung a forecast is sure enough for a likely new best to go ahead of its turn.
+        return rung is self._rungs[-1] and rung.number > 0 and self._forecast(outlook) >= self._best
 
     def _makes_cut(self, rung: _Rung, outlook: Outlook) -> bool:
         if outlook.best >= self._best:

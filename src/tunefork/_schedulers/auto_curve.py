@@ -44,6 +44,13 @@ class Outlook:
         ahead = math.log(max_t / self.step) / math.log(self.step / self.earlier_step)
         return self.best + _OPTIMISM * ahead * (self.best - self.earlier_best)
 
+    def at_this_pace(self, max_t: float) -> float:
+        """The score at `max_t` if the recent gain a step barely slows, as on a curve that has only begun."""
+        if not self.has_trend:
+            return math.inf
+        pace = (self.best - self.earlier_best) / (self.step - self.earlier_step)
+        return self.best + _TRUST * pace * (max_t - self.step)
+
 
 class Curve:
     """The best score so far at each step of one trial."""
@@ -55,9 +62,16 @@ class Curve:
     def __bool__(self) -> bool:
         return bool(self._steps)
 
-    def add(self, step: float, score: float) -> None:
-        self._bests.append(max(score, self._bests[-1]) if self else score)
-        self._steps.append(max(step, self._steps[-1]) if self else step)
+    @property
+    def first(self) -> float:
+        return self._bests[0]
+
+    def add(self, step: float, score: float) -> float:
+        """Gives how many steps the curve grew by."""
+        last_step, best = (self._steps[-1], self._bests[-1]) if self else (0, score)
+        self._steps.append(max(step, last_step))
+        self._bests.append(max(score, best))
+        return self._steps[-1] - last_step
 
     def outlook(self) -> Outlook:
         step = self._steps[-1]

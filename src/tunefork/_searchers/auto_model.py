@@ -15,7 +15,7 @@ from tunefork._searchers.gaussian_process import Kernel
 
 # These bound the time for a suggestion, however many trials there are.
 _MOST_MODELLED, _MOST_FITTED, _MOST_PENDING = 96, 64, 32
-_CANDIDATES, _LOCAL_CANDIDATES = 128, 77
+_CANDIDATES, _LOCAL_CANDIDATES = 128, 100
 # Local candidates are steps from the best few trials, with some axes drawn afresh.
 _PARENTS, _STEP, _STEP_SPREAD, _REDRAWN = 4, 0.15, 1.0, 0.2
 # How many standard deviations count in a candidate's favour.
