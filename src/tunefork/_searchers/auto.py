@@ -41,12 +41,13 @@ class AutoSearch(Searcher):
         from tunefork._searchers.auto_axes import Cube
         from tunefork._searchers.auto_model import Model
 
-        self._objective, mode = self._metric or search.metric, self._mode or search.mode
-        if not (self._objective and mode):
+        metric, mode = self._metric or search.metric, self._mode or search.mode
+        if not (metric and mode):
             raise OptionError(
                 "AutoSearch needs to know what to optimise. Pass metric= and mode= to TuneConfig "
                 "(or tune.run), or to AutoSearch."
             )
+        self._objective: str = metric
         self._sign = -1.0 if mode == "min" else 1.0
         check_point_keys(self._points, search.space)
         self._space, self._seed = search.space, search.seed

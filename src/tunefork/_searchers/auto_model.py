@@ -95,7 +95,7 @@ class Model:
     def _projected(self) -> Floats:
         """Each trial's score, carried on to the highest step that any has reached."""
         best, earlier_best, step, earlier_step = self._summaries[: len(self._rows)].T
-        projected = best.copy()
+        projected: Floats = best.copy()
         # A climb from an absurd score to a bad one promises nothing, so gains count from a poor first score.
         floor = np.partition(earlier_best, len(best) // 4)[len(best) // 4]
         start = np.maximum(earlier_best, floor)
