@@ -61,9 +61,8 @@ _ADVICE = {
     "Import RLlib from Ray itself, in a function that builds the algorithm and calls tune.report after each "
     "algo.train().": "rllib tune.register_env",
     "Call tune.report from a callback of that library, after each epoch or round.": """
-        tune.integration.keras tune.integration.lightgbm tune.integration.xgboost tune.integration.mxnet
-        air.integrations.keras""",
-    "Call that library in the trainable, or in a subclass of tune.logger.LoggerCallback.": """
+        tune.integration.keras tune.integration.lightgbm tune.integration.xgboost tune.integration.mxnet""",
+    "Call a tracker from a tune.logger.LoggerCallback, and tune.report from a Keras callback.": """
         air.integrations air.callbacks tune.integration.wandb tune.integration.mlflow tune.integration.comet
         tune.logger.aim tune.logger.comet tune.logger.mlflow tune.logger.wandb""",
     "CSV, JSON and TensorBoard files are written without it. For more, subclass tune.logger.LoggerCallback.": """

@@ -188,7 +188,8 @@ class OptunaSearch(Searcher):
             )
         earlier = study.get_trials(deepcopy=False)
         # The same seed would draw the earlier trials' configs again.
-        seed = seed if seed is None else (seed + len(earlier)) % 2**32
+        known = len(earlier) + sum(reward is not None for _, reward in self._given)
+        seed = seed if seed is None else (seed + known) % 2**32
         study.sampler = self._sampler or optuna.samplers.TPESampler(seed=seed)
         # A sampler that has tried everything calls this, which Optuna allows only inside `optimize`.
         study.stop = self._exhaust  # type: ignore[method-assign]
@@ -249,7 +250,7 @@ class OptunaSearch(Searcher):
     def _note_strays(self, point: Config, config: Config) -> None:
         """A define-by-run function's names are known only once it has run."""
         known = flatten(overlaid(self._tuner[2], config))
-        if any(point is given for given in (each for each, reward in self._given if reward is None)):
+        if any(point is given and reward is None for given, reward in self._given):
             for name in flatten(point).keys() - known.keys():
                 raise OptionError(
                     f"points_to_evaluate has the key {name!r}, which the define-by-run function did not suggest."

@@ -1,0 +1,195 @@
+"""Ray's older spellings and import paths work; what is not offered says what to use."""
+
+import os
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import tunefork as ray
+from tunefork import _ray_paths, air, train, tune
+from tunefork._errors import OptionError
+from tunefork.tune import schedulers, search
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(trainable, **options):
+        return tune.run(trainable, name="run", local_dir=tmp_path, verbose=0, **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "line",
+    """
+    air.config RunConfig
+    air.checkpoint Checkpoint
+    air.constants TRAINING_ITERATION
+    cloudpickle load
+    tune.analysis.experiment_analysis ExperimentAnalysis
+    tune.error TuneError
+    tune.execution.placement_groups PlacementGroupFactory
+    tune.experiment.trial Trial
+    tune.logger.tensorboardx TBXLoggerCallback
+    tune.progress_reporter CLIReporter
+    tune.registry register_trainable
+    tune.sample Domain
+    tune.schedulers.async_hyperband AsyncHyperBandScheduler
+    tune.schedulers.pbt PopulationBasedTrainingReplay
+    tune.search.basic_variant BasicVariantGenerator
+    tune.search.optuna.optuna_search OptunaSearch
+    tune.stopper.maximum_iteration MaximumIterationStopper
+    tune.suggest ConcurrencyLimiter
+    tune.suggest.optuna OptunaSearch
+    tune.suggest.suggestion Searcher
+    tune.trial Trial
+    tune.tune_config TuneConfig
+    tune.tuner Tuner
+    """.strip().splitlines(),
+)
+def test_a_name_is_the_same_by_import_and_by_attribute(line):
+    path, name = line.split()
+    scope = {}
+    exec(f"from tunefork.{path} import {name} as found\nimport tunefork.{path}", scope)
+    assert scope["found"] is eval(f"tunefork.{path}.{name}", scope)
+
+
+def test_every_listed_path_imports_or_is_refused_with_its_advice():
+    for path in _ray_paths._TARGETS:
+        assert import_module(path).__name__ == path
+    for path, advice in _ray_paths._INSTEAD.items():
+        with pytest.raises(ImportError) as refusal:
+            import_module(path)
+        assert advice in str(refusal.value), path
+
+
+def test_attributes_lead_to_submodules_with_nothing_heavy_imported(run_script):
+    run_script("""
+        import sys
+        import tunefork as ray
+
+        ray.tune.suggest.optuna.OptunaSearch, ray.tune.stopper.Stopper, ray.tune.logger.LoggerCallback
+        ray.air.session.report, ray.train.report, ray.tune.search.sample.Float, ray.tune.schedulers.pb2.PB2
+        assert not hasattr(ray.tune, "nothing") and not hasattr(ray, "remote")
+        assert not {"numpy", "pandas", "optuna", "ray", "torch"} & sys.modules.keys()
+    """)
+
+
+@pytest.mark.parametrize(
+    ("statement", "words"),
+    [
+        ("from tunefork.train.torch import TorchTrainer", "with_resources"),
+        ("from tunefork.train import ScalingConfig", "with_resources"),
+        ("from tunefork.air.config import ScalingConfig", "with_resources"),
+        ("from tunefork.rllib.algorithms.ppo import PPOConfig", "algo.train"),
+        ("from tunefork.tune.search.hyperopt import HyperOptSearch", "OptunaSearch"),
+        ("from tunefork.tune.suggest.bayesopt import BayesOptSearch", "OptunaSearch"),
+        ("from tunefork.tune.schedulers import HyperBandForBOHB", "HyperBandScheduler"),
+        ("from tunefork.air.integrations.wandb import WandbLoggerCallback", "LoggerCallback"),
+        ("from tunefork.tune.logger import DEFAULT_LOGGERS", "LoggerCallback"),
+        ("ray.remote", "Keep `import ray`"),
+        ("ray.data.range(3)", "Keep `import ray`"),
+        ("tune.run_experiments({})", "once for each experiment"),
+        ("tune.run('PPO')", "algo.train"),
+        ("tune.run(print, storage_path='s3://bucket/runs')", "Mount the bucket"),
+        ("tune.TuneConfig(search_alg='hyperopt')", "optuna"),
+        ("schedulers.ASHAScheduler(grace_periods=1)", "Did you mean 'grace_period'"),
+        ("schedulers.HyperBandScheduler(reward_attr='accuracy')", "metric="),
+        ("search.Repeater(search.BasicVariantGenerator(), repeats=2)", "Did you mean 'repeat'"),
+    ],
+)
+def test_what_is_not_offered_names_the_nearest_thing(statement, words):
+    with pytest.raises((ImportError, AttributeError, OptionError), match=words):
+        exec(statement)
+
+
+def test_a_ray_1_function_resumes_from_its_checkpoint_dir(run):
+    def trainable(config, checkpoint_dir=None):
+        start = int(Path(checkpoint_dir, "epoch").read_text()) + 1 if checkpoint_dir else 0
+        for epoch in range(start, 4):
+            with tune.checkpoint_dir(step=epoch) as folder:
+                Path(folder, "epoch").write_text(str(epoch))
+            tune.report(epoch=epoch, start=start, here=tune.get_trial_dir() == os.getcwd())
+            assert start or epoch < 1
+
+    analysis = run(trainable, max_failures=1, keep_checkpoints_num=1, checkpoint_score_attr="epoch")
+    [trial] = analysis.trials
+    assert [trial.last_result[key] for key in ("training_iteration", "start", "here")] == [4, 2, True]
+    assert Path(trial.checkpoint.value, "epoch").read_text() == "3"
+
+
+def test_air_and_train_spellings_run(tmp_path):
+    def trainable(config):
+        air.session.report({"n": 1}, checkpoint=air.Checkpoint.from_dict({"n": 1}))
+        train.report({"n": 2, "run": air.session.get_experiment_name()})
+
+    keep = train.CheckpointConfig(num_to_keep=1)
+    settings = air.RunConfig(name="older", local_dir=tmp_path, checkpoint_config=keep, verbose=0)
+    [result] = tune.Tuner(trainable, run_config=settings).fit()
+    assert (result.metrics["run"], result.checkpoint.to_dict()) == ("older", {"n": 1})
+
+
+def test_put_passes_data_without_writing_it_into_the_results(run, tmp_path):
+    data = ray.put(list(range(1000)))
+
+    def trainable(config, given):
+        return {"sums": [sum(each) for each in (*ray.get([config["data"], data]), given)]}
+
+    [trial] = run(tune.with_parameters(trainable, given=data), config={"data": data}).trials
+    assert trial.last_result["sums"] == [499500] * 3
+    assert "999" not in Path(trial.path, "params.json").read_text()
+    grid = tune.Tuner.restore(tmp_path / "run", num_samples=2).fit()
+    assert grid[1].metrics["sums"] == [499500] * 3
+
+
+def test_schedulers_and_searchers_can_be_named():
+    assert type(tune.TuneConfig(scheduler="ASHA").scheduler) is schedulers.ASHAScheduler
+    assert tune.create_scheduler("hyperband", metric="loss").metric == "loss"
+    assert type(tune.create_searcher("random")) is search.BasicVariantGenerator
+
+
+@pytest.mark.parametrize("base", ["TrialScheduler", "FIFOScheduler", "ASHAScheduler"])
+def test_a_scheduler_written_for_rays_controller_is_refused(run, tmp_path, base):
+    class Mine(getattr(schedulers, base)):
+        def on_trial_result(self, tune_controller, trial, result):
+            return super().on_trial_result(tune_controller, trial, result)
+
+    with pytest.raises(OptionError, match=r"Mine defines on_trial_result.*schedulers\.Scheduler"):
+        run(print, scheduler=Mine(), metric="loss", mode="min")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("hook", "words"),
+    [("_train", "_train to step"), ("_setup", "_setup to setup"), ("export_model", "never called")],
+)
+def test_a_trainable_method_that_is_never_called_is_refused(run, hook, words):
+    with pytest.raises(OptionError, match=words):
+        run(type("Old", (tune.Trainable,), {hook: lambda self: None}))
+
+
+def test_a_trainables_own_method_of_such_a_name_is_fine(run):
+    class Model(tune.Trainable):
+        def step(self):
+            return {"done": self._save()}
+
+        def _save(self):
+            return True
+
+    assert run(Model).trials[0].status == "TERMINATED"
+
+
+def test_a_wrappers_own_suggest_is_refused_and_a_reporters_hooks_are_warned_of(run):
+    class Limiter(search.ConcurrencyLimiter):
+        def suggest(self, trial_id):
+            return {}
+
+    class Reporter(tune.CLIReporter):
+        def should_report(self, trials, done=False):
+            return done
+
+    with pytest.raises(OptionError, match="Limiter defines suggest"):
+        run(print, search_alg=Limiter(search.BasicVariantGenerator(), 1))
+    with pytest.warns(UserWarning, match="should_report"):
+        run(print, progress_reporter=Reporter())
