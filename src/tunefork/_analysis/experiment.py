@@ -201,6 +201,11 @@ class Experiment:
         counts = "".join(f", {number:,} {status}" for status, number in states.items())
         return f"<Experiment {self.path}: {counted(len(self.trials), 'trial')}{counts}>"
 
+    def _repr_html_(self) -> str:
+        from tunefork._analysis.notebook import summary_html
+
+        return summary_html(self._record)
+
     @cached_property
     def _by_id(self) -> dict[str, TrialRecord]:
         return {trial.trial_id: trial for trial in self.trials}

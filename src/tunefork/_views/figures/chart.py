@@ -46,7 +46,7 @@ def label(value: object, longest: int = 40) -> str:
 
 def axis(title: str | None, **settings: Any) -> Spec:
     return {
-        "title": {"text": label(title, 44) if title else "", "standoff": 8},
+        "title": {"text": label(_ending(title), 60) if title else "", "standoff": 8},
         "type": "linear",
         "gridcolor": GRID,
         "linecolor": "#C9CFD6",
@@ -57,6 +57,13 @@ def axis(title: str | None, **settings: Any) -> Spec:
         "hoverformat": ".6~g",
         **settings,
     }
+
+
+def _ending(name: str) -> str:
+    """A long nested name is known by its last parts."""
+    while len(name) > 32 and "/" in (rest := name.removeprefix("…/")):
+        name = "…/" + rest.partition("/")[2]
+    return name
 
 
 def panel(traces: Sequence[Spec], x: Spec, y: Spec, height: int = 360, **layout: Any) -> Spec:

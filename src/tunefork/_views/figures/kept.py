@@ -10,7 +10,7 @@ from typing import Any
 from tunefork._analysis.diagnosis_plateau import _RATE
 from tunefork._analysis.scores import STEP
 from tunefork._store.record import Exploit, Lineage, RunRecord, TrialRecord
-from tunefork._values import BOOKKEEPING, Row, is_number
+from tunefork._values import BOOKKEEPING, Row, finite, is_number
 
 SECONDS = "time_this_iter_s"
 CLOCK = "timestamp"
@@ -22,6 +22,7 @@ class KeptTrial(TrialRecord):
     source: TrialRecord
     metric: str | None
     _columns: dict[str, list[Any]] = field(default_factory=dict)
+    _steps: list[float] = field(default_factory=list)
     _latest: Row = field(default_factory=dict)
 
     def rows(self, columns: Collection[str] | None = None) -> list[Row]:
@@ -44,7 +45,10 @@ class KeptTrial(TrialRecord):
         return self._kept()[name]
 
     def steps(self) -> list[float]:
-        return [step if is_number(step) else place for place, step in enumerate(self.column(STEP), 1)]
+        if not self._steps:
+            numbered = enumerate(self.column(STEP), 1)
+            self._steps = [place if finite(step) is None else step for place, step in numbered]
+        return self._steps
 
     def rates(self) -> list[str]:
         return [name for name in self._kept() if _is_rate(name) and name != self.metric]

@@ -92,7 +92,7 @@ def _trials(
     traces: list[Spec] = []
     for title, colour, cut in (("ended early", MUTED, True), ("other trials", BLUE, False)):
         group = [trial for trial in others if (trial in study.cut_short) == cut]
-        paths = [path_of(label(t.trial_id), t.steps(), t.column(name), most) for t in group]
+        paths = [path_of(label(t.trial_id), t.steps(), t.column(name), most, study.is_pbt) for t in group]
         paths = [path for path in paths if path.xs]
         opacity = (0.7 if cut else 0.55) if len(paths) <= 60 else 0.3
         title = title if winner or cut else "trials"
@@ -101,7 +101,8 @@ def _trials(
     if thinned := sum(lengths[trial] > most for trial in others):
         notes.append(f"Thinned: {counted(thinned, 'curve')} drawn through {most:,} evenly spaced points.")
     if winner in lengths:
-        path = path_of(f"best: {label(winner.trial_id, 28)}", winner.steps(), winner.column(name))
+        title = f"best: {label(winner.trial_id, 28)}"
+        path = path_of(title, winner.steps(), winner.column(name), exploited=study.is_pbt)
         traces.append(single(path, WINNER, 2.5, **style))
         if lengths[winner] > MOST_EACH:
             notes.append(f"Thinned: the best trial's curve is drawn through {MOST_EACH:,} points.")

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from tunefork._values import finite
@@ -22,22 +25,31 @@ class Path(NamedTuple):
     ys: Sequence[float | None]
 
 
-def path_of(name: str, steps: Sequence[float], values: Sequence[Any], most: int = MOST_EACH) -> Path:
-    """A row without the value is bridged. NaN breaks the line, as does a step back after an exploit."""
-    points = [(step, finite(value)) for step, value in zip(steps, values, strict=True) if value is not None]
-    while points and points[-1][1] is None:
-        points.pop()
+def path_of(
+    name: str, steps: Sequence[float], values: Sequence[Any], most: int = MOST_EACH, exploited: bool = False
+) -> Path:
+    """A row without the value is bridged. NaN breaks the line, as does a jump in the steps after an exploit."""
+    strides = sorted(after - before for before, after in pairwise(steps)) if exploited else []
+    longest = 1.5 * strides[len(strides) // 2] if strides else math.inf
+    points = []
+    stretch, previous = 0, None
+    for step, value in zip(steps, values, strict=True):
+        if previous is not None and step != previous and not 0 < step - previous <= longest:
+            stretch += 1
+        previous = step
+        if (number := finite(value)) is not None:
+            points.append((stretch, step, number))
+        elif value is not None:
+            stretch += 1
     if len(points) > most:
         points = [points[(len(points) - 1) * place // (most - 1)] for place in range(most)]
     xs: list[float | None] = []
     ys: list[float | None] = []
-    for step, value in points:
-        if xs and (previous := xs[-1]) is not None and step <= previous:
-            xs.append(None)
-            ys.append(None)
-        xs.append(step)
-        ys.append(value)
-    return Path(name, xs, ys)
+    for _, group in groupby(points, key=itemgetter(0)):
+        run = list(group)
+        xs += [*(point[1] for point in run), None]
+        ys += [*(point[2] for point in run), None]
+    return Path(name, xs[:-1], ys[:-1])
 
 
 def allowance(lengths: Sequence[int]) -> int:
@@ -53,14 +65,14 @@ def allowance(lengths: Sequence[int]) -> int:
 
 def single(path: Path, colour: str, width: float = 2, **style: Any) -> Spec:
     trace = line(path.name, path.xs, path.ys, colour, width, **style)
-    return trace | {"mode": "lines+markers", "marker": {"size": 5}} if _has_lone_point(path) else trace
+    return trace | {"mode": "lines+markers", "marker": {"size": 5}} if _is_dots(path) else trace
 
 
 def bundle(name: str, paths: Sequence[Path], colour: str, opacity: float, **style: Any) -> Iterator[Spec]:
     """Lines of one colour, with one entry in the legend."""
     paths = [path for path in paths if path.xs]
     size = len(paths) // _TRACES + 1
-    groups = [[path for path in paths if _has_lone_point(path) == lone] for lone in (False, True)]
+    groups = [[path for path in paths if _is_dots(path) == lone] for lone in (False, True)]
     chunks = [group[start : start + size] for group in groups for start in range(0, len(group), size)]
     for number, chunk in enumerate(chunks):
         xs = [x for path in chunk for x in (*path.xs, None)]
@@ -73,9 +85,9 @@ def bundle(name: str, paths: Sequence[Path], colour: str, opacity: float, **styl
             "showlegend": number == 0,
             "legendrank": 2000,
         }
-        yield trace | {"mode": "lines+markers", "marker": {"size": 4}} if _has_lone_point(chunk[0]) else trace
+        yield trace | {"mode": "lines+markers", "marker": {"size": 4}} if _is_dots(chunk[0]) else trace
 
 
-def _has_lone_point(path: Path) -> bool:
-    """A line of one point is invisible."""
-    return len(path.ys) - path.ys.count(None) == 1
+def _is_dots(path: Path) -> bool:
+    """Lines of one point each are invisible."""
+    return len(path.ys) == 2 * path.ys.count(None) + 1

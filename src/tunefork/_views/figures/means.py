@@ -9,7 +9,19 @@ from itertools import groupby
 from tunefork._analysis.curves import Curve
 from tunefork._analysis.stats import Summary
 from tunefork._analysis.wording import counted, settings
-from tunefork._views.figures.chart import MUTED, PALETTE, Chart, NothingToDraw, Spec, axis, label, line, panel
+from tunefork._views.figures.chart import (
+    BLUE,
+    MUTED,
+    PALETTE,
+    Chart,
+    NothingToDraw,
+    Spec,
+    axis,
+    dots,
+    label,
+    line,
+    panel,
+)
 from tunefork._views.figures.learning import step_axis
 from tunefork._views.figures.lines import allowance, bundle, path_of
 from tunefork._views.figures.scales import Scale, score_scale
@@ -29,6 +41,8 @@ def mean_curves(study: Study) -> Chart:
         )
     assert study.metric
     ordered = [(curve, points) for curve in _ordered(study) if (points := _points(curve, study.metric))]
+    if len({x for _, points in ordered for x, _ in points}) == 1:
+        return _one_step(study, [(curve, points[0][1]) for curve, points in ordered])
     front, rest = ordered[: len(PALETTE)], ordered[len(PALETTE) :]
     scale = score_scale(
         [[s.mean for _, s in points] for _, points in ordered], study.rule and study.rule.mode
@@ -69,6 +83,21 @@ def mean_curves(study: Study) -> Chart:
         notes.append("Thinned: long curves are drawn through evenly spaced points.")
     caption = "The mean over the repeats of each arrangement, in a band that is its 95% interval."
     return Chart("Mean curves", caption, panels, notes)
+
+
+def _one_step(study: Study, means: list[tuple[Curve, Summary]]) -> Chart:
+    """With one result from each trial there are no curves, so the means stand side by side."""
+    summaries = [summary for _, summary in means]
+    scale = score_scale([[summary.mean] for summary in summaries], study.rule and study.rule.mode)
+    texts = [f"{label(_name(curve), 80)}<br>{_told(summary)}" for curve, summary in means]
+    trace = dots("mean", range(1, len(means) + 1), [scale.pinned(s.mean) for s in summaries], texts)
+    halves = [s.ci_high - s.mean if _has_interval(s) else 0 for s in summaries]
+    trace["error_y"] = {"array": halves, "color": BLUE, "thickness": 1.2, "width": 3}
+    x = axis("arrangement, best first" if study.rule else "arrangement", dtick=len(means) // 12 + 1)
+    y = _with_room(scale, summaries).axis(study.metric)
+    notes = study.means.notes + scale.notes("arrangement", "Such a mean sits at the edge.")
+    caption = "The mean over the repeats of each arrangement, with its 95% interval."
+    return Chart("Means over repeats", caption, [panel([trace], x, y, 300, showlegend=False)], notes)
 
 
 def _ordered(study: Study) -> list[Curve]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from tunefork._analysis.scores import BARE_METRIC
+
 _LOW = re.compile(r"loss|err(or)?|r?mse|mae|mape|nll|perplexity|ppl|wer|cer|cost|regret")
 _HIGH = re.compile(r"acc(uracy)?|reward|return|score|f1|auc|auroc|iou|miou|dice|bleu|precision|recall|r2")
 _HELD_OUT = re.compile(r"val|valid|validation|eval|dev")
@@ -24,10 +26,13 @@ def likely_mode(metric: str) -> str | None:
     return None
 
 
-def likely_metric(names: Sequence[str]) -> str | None:
+def by_likelihood(names: Sequence[str]) -> list[str]:
+    """The likeliest objective first."""
+
     def unlikeliness(name: str) -> tuple[object, ...]:
         words = _words(name)
         return (
+            name != BARE_METRIC,
             not _EPISODES.fullmatch(name),
             likely_mode(name) is None,
             not any(map(_HELD_OUT.fullmatch, words)),
@@ -37,7 +42,7 @@ def likely_metric(names: Sequence[str]) -> str | None:
             "loss" not in words,
         )
 
-    return min(names, key=unlikeliness, default=None)
+    return sorted(names, key=unlikeliness)
 
 
 def _words(name: str) -> list[str]:

@@ -85,7 +85,10 @@ def schedule(study: Study) -> Chart:
     winner = study.leaders[0]
     configs = [flatten(to_plain(segment.config)) for segment in segments]
     own = [flatten(to_plain(row.get("config") or winner.config)) for row in winner.nested_rows()]
-    keys = differing_keys([*configs, *own]) or study.keys
+    # RLlib fills in defaults, so its rows hold many keys that the trial was never given.
+    moving = {*differing_keys(configs), *differing_keys(own), *study.keys}
+    changed = [key for key in differing_keys([*configs, *own]) if key in moving and key in configs[0]]
+    keys = changed or study.keys[:3]
     if not keys:
         raise NothingToDraw("No parameter changed in this run, so there is no schedule to draw.")
     panels: list[Spec] = []
@@ -100,10 +103,12 @@ def schedule(study: Study) -> Chart:
             line("trained the weights", xs, ys, WINNER, 3.5, shape="hv"),
             line("the trial's own history", history.xs, history.ys, BLUE, 1.6, shape="hv", dash="dot"),
         ]
-        panels.append(panel(traces, axis(STEP), parameter.axis(), 280))
+        panels.append(panel(traces, axis(STEP), parameter.axis(), 240, showlegend=False))
     caption = (
-        f"The configs that trained the final weights of {winner.trial_id}, beside those that the trial "
-        "itself ran. To repeat the result, follow the solid line."
+        f"Solid: the configs that trained the final weights of {winner.trial_id}. Follow these to repeat the "
+        "result. Dotted: the trial's own history, with what it threw away."
+        if changed
+        else f"{winner.trial_id} won with the config that it began with."
     )
     notes = list(study.schedule.notes)
     if len(keys) > _MOST_PANELS:

@@ -131,8 +131,10 @@ def _is_log(distinct: list[float], domain: dict[str, Any]) -> bool:
         return False
     if domain.get("kind") in ("float", "int", "normal"):
         return bool(domain.get("log"))
-    if len(distinct) < 3 or distinct[-1] < 4 * distinct[0]:
+    if distinct[-1] < 4 * distinct[0]:
         return False
+    if len(distinct) <= 4 and distinct[-1] >= _LOG_SPAN * distinct[0]:
+        return True
     return _unevenness([math.log(value) for value in distinct]) < _unevenness(distinct)
 
 

@@ -53,6 +53,8 @@ def best_so_far(study: Study) -> Chart:
         line("best score", *_split(by_score), WINNER, 2.2, shape="hv"),
         *score_marks(study, finals, scale),
     ]
+    if by_value == by_score:
+        del traces[0]
     caption = "Each dot is a trial's score, placed at the compute that all trials had used by then."
     notes += scale.notes("trial", "A triangle at the edge marks each.")
     x = axis(title, rangemode="tozero")

@@ -12,12 +12,12 @@ from tunefork._analysis.curves import Curves, mean_curves
 from tunefork._analysis.experiment import Experiment
 from tunefork._analysis.ranking import Ranking
 from tunefork._analysis.schedule import Schedule
-from tunefork._analysis.scores import BARE_METRIC, Rule, Score, metric_names, rule_for, scores, unusable
+from tunefork._analysis.scores import Rule, Score, metric_names, rule_for, scores, unusable
 from tunefork._errors import MetricError, listed
 from tunefork._store.record import TrialRecord
 from tunefork._values import Config, finite, is_number
 from tunefork._views.figures.kept import KeptRun, KeptTrial
-from tunefork._views.figures.objective import likely_metric, likely_mode
+from tunefork._views.figures.objective import by_likelihood, likely_mode
 
 _TRIALS_SEARCHED_FOR_NAMES = 20
 
@@ -40,9 +40,8 @@ class Study:
         """The metrics to choose from, where the folder names none."""
         if not (metric or record.metric):
             reporters = (trial for trial in record.trials if trial.row_count())
-            self.names = metric_names(islice(reporters, _TRIALS_SEARCHED_FOR_NAMES))
-        guess = BARE_METRIC if BARE_METRIC in self.names else likely_metric(self.names)
-        self.metric = metric or record.metric or guess
+            self.names = by_likelihood(metric_names(islice(reporters, _TRIALS_SEARCHED_FOR_NAMES)))
+        self.metric = metric or record.metric or next(iter(self.names), None)
         # The run's mode belongs to the run's metric: accuracy is not best low because the loss was.
         mode = mode or (record.mode if record.metric in (None, self.metric) else None)
         by_name = likely_mode(self.metric) if self.metric and mode is None else None
@@ -155,14 +154,12 @@ class Study:
         """What was assumed because neither the folder nor the caller said."""
         if not self.metric or not self.has_values:
             return []
-        told = []
-        if len(self.names) > 1:
-            others = listed((name for name in self.names if name != self.metric), 8)
-            told.append(
-                f"The run doesn't record which metric it optimised, so {self.metric} is a guess. "
-                f"It also reported: {others}."
-            )
+        sense = ""
         if self.rule and self.mode_guessed:
-            better = "lower" if self.rule.mode == "min" else "higher"
-            told.append(f"From the name {self.metric}, {better} is taken to be better.")
-        return told
+            sense = f"{'lower' if self.rule.mode == 'min' else 'higher'} is taken to be better"
+        if len(self.names) < 2:
+            return [f"Going by the name {self.metric}, {sense}."] if sense else []
+        return [
+            f"The run doesn't record its objective, so {self.metric} is a guess{sense and ', and '}{sense}.",
+            f"It also reported {listed(self.names[1:], 3)}.",
+        ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tunefork._analysis.arrangements import is_seed
 from tunefork._analysis.scores import SCOPES
-from tunefork._analysis.wording import counted, settings, shown, strict_json
+from tunefork._analysis.wording import settings, shown, strict_json
 from tunefork._values import flatten, to_plain
 from tunefork._views.figures.study import Study
 
@@ -82,7 +82,7 @@ def _sureness(study: Study) -> list[str]:
 def _by_means(study: Study) -> list[str]:
     first = study.ranking.places[0]
     if study.best.trial_id in first.trial_ids:
-        lead = f"Its arrangement also leads over repeats: {first}."
+        lead = f"Its arrangement also leads, with {first}."
     else:
         lead = (
             f"This trial may have won by luck. Over repeats the winner is {settings(first.config)}: {first}."

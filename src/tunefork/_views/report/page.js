@@ -24,6 +24,9 @@ async function draw(box) {
     modeBarButtons: [["toImage", "resetScale2d"]],
     toImageButtonOptions: { filename: box.dataset.chart, scale: 2 },
   });
+  if (box.clientWidth > box.parentNode.clientWidth) {
+    box.parentNode.after(element("p", "Scroll sideways for the other axes.", "note"));
+  }
   // A legend of several lines would squeeze the plot.
   const legend = box.querySelector(".legend")?.getBoundingClientRect().height ?? 0;
   if (legend > 40) {
@@ -66,6 +69,11 @@ function showTrials({ columns, rows }) {
   const view = { column: null, direction: 1, limit: PAGE_ROWS };
   const numeric = columns.map((_, at) => rows.some((row) => row.cells[at].length > 1));
   const filled = columns.map((_, at) => rows.some((row) => row.cells[at][0] !== ""));
+  // Many of Ray's folders record no status.
+  if (rows.every((row) => row.status === "unknown")) {
+    filled[columns.lastIndexOf("status", 3)] = false;
+    byId("status").hidden = true;
+  }
   const words = new Intl.Collator(undefined, { numeric: true });
   for (const row of rows) {
     row.text = [...row.cells.map((cell) => cell[0]), row.note, row.error].join("\n").toLowerCase();

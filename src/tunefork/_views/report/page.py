@@ -64,6 +64,7 @@ def render(study: Study, live: bool = False) -> str:
         findings=findings,
         charts=charts,
         ranking=tables.ranking_table(study) if "mean-curves" in charts and not obstacle else None,
+        arrangements=len(study.grouping.arrangements),
         schedule=tables.schedule_table(study) if "schedule" in charts else None,
         why=study.schedule.why if "schedule" in charts else (),
         states=states,
@@ -111,9 +112,9 @@ def _facts(study: Study, states: Counter[str]) -> list[str]:
     trials = counted(len(study.trials), "trial")
     if record.planned and record.planned > len(study.trials):
         trials = f"{len(study.trials):,} of {counted(record.planned, 'trial')}"
-    counts = ", ".join(f"{number:,} {state}" for state, number in states.most_common() if state != "unknown")
+    counts = ", ".join(f"{number:,} {state}" for state, number in states.most_common())
     facts = [
-        f"{trials}: {counts}" if counts else trials,
+        f"{trials}: {counts}" if states.keys() - {"unknown"} else trials,
         counted(sum(trial.row_count() for trial in study.trials), "result"),
         record.scheduler,
         record.searcher,

@@ -1,0 +1,126 @@
+import html
+import json
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+from analysis.memory_run import experiment, trial
+from click.testing import CliRunner
+
+from tunefork import plots, tune
+from tunefork._cli import main
+
+
+def report(*args):
+    return CliRunner().invoke(main, ["report", *map(str, args)], catch_exceptions=False)
+
+
+def words(page):
+    """What the page says before its scripts run."""
+    text = page.read_text(encoding="utf-8")
+    return html.unescape(re.sub(r"<[^>]+>", "", text[text.index("<main>") : text.index("</main>")]))
+
+
+@pytest.fixture
+def bare(tmp_path):
+    """A Ray folder that records no objective."""
+    for number in (1, 2):
+        folder = tmp_path / "run" / f"train_{number}"
+        folder.mkdir(parents=True)
+        rows = [
+            {
+                "training_iteration": step,
+                "epoch": step,
+                "train_loss": 9,
+                "val_acc": number / 4,
+                "wobble": number,
+            }
+            for step in (1, 2)
+        ]
+        (folder / "params.json").write_text(json.dumps({"lr": number}))
+        (folder / "result.json").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return tmp_path / "run"
+
+
+def test_a_missing_objective_is_guessed_and_said(bare, tmp_path):
+    done = report(bare, "--out", tmp_path / "new" / "page.html")
+    assert (done.exit_code, done.stdout) == (0, "")
+    for text in (done.stderr, words(tmp_path / "new" / "page.html")):
+        assert "val_acc is a guess, and higher is taken to be better" in text
+    assert re.search(r"Best val_acc\s+0.5\s", words(tmp_path / "new" / "page.html"))
+
+
+def test_a_name_that_doesnt_tell_its_mode_is_drawn_but_not_ranked(bare, tmp_path):
+    page = tmp_path / "page.html"
+    assert report(bare, "--out", page, "--metric", "wobble").exit_code == 0
+    assert all(part in words(page) for part in ("No best trial", "Pass --mode min", "Learning curves"))
+    report(bare, "--out", page, "--metric", "wobble", "--mode", "max", "--scope", "avg")
+    assert re.search(r"Best wobble\s+2\s+Each trial's mean of all finite values; higher", words(page))
+    assert "guess" not in words(page)
+
+
+@pytest.mark.parametrize(
+    ("options", "told"),
+    [(["--metric", "val/acc"], "Did you mean 'val_acc'?"), (["--by", "rate"], "no config has it")],
+)
+def test_a_wrong_name_is_refused_and_nothing_is_written(bare, tmp_path, options, told):
+    done = report(bare, "--out", tmp_path / "page.html", *options)
+    assert (done.exit_code, (tmp_path / "page.html").exists()) == (2, False)
+    assert told in done.stderr
+
+
+def test_the_page_never_replaces_the_results(bare):
+    results = bare / "train_1" / "result.json"
+    before = results.read_bytes()
+    assert report(bare, "--out", results).exit_code == 2
+    with pytest.raises(ValueError, match="a file of the run"):
+        plots.report(bare, results)
+    assert results.read_bytes() == before
+
+
+def test_a_large_run_says_what_it_leaves_out(tmp_path):
+    run = experiment(*(trial([1 + (n + 1) / step for step in range(1, 1201)], {"n": n}) for n in range(50)))
+    told = words(plots.report(run, tmp_path / "page.html"))
+    assert "Thinned: 49 curves drawn through 612 evenly spaced points." in told
+    assert "Learning curves as CSV would make this page too large" in told
+
+
+def test_watch_follows_a_run_to_its_end(tmp_path):
+    page, watchers = tmp_path / "page.html", []
+
+    class Watch(tune.Callback):
+        def on_trial_complete(self, iteration, trials, trial, **info):
+            if not watchers:
+                command = ["-m", "tunefork", "report", tmp_path / "run", "--watch", "--out", page]
+                watchers.append(subprocess.Popen([sys.executable, *command]))
+                while not page.exists() and watchers[0].poll() is None:
+                    time.sleep(0.05)
+                watchers.append(words(page))
+
+    options = {
+        "metric": "loss",
+        "mode": "min",
+        "max_concurrent_trials": 1,
+        "callbacks": [Watch()],
+        "verbose": 0,
+    }
+    space = {"loss": tune.grid_search([7, 3])}
+    tune.run(lambda config: dict(config), config=space, name="run", storage_path=str(tmp_path), **options)
+    watcher, during = watchers
+    assert watcher.wait(120) == 0
+    assert re.search(r"still running.*Reload as the run goes on.*Best loss\s+7\s", during, re.DOTALL)
+    assert re.search(r"Best loss\s+3\s", words(page))
+    assert not re.search("still running|Reload", words(page))
+
+
+def test_every_real_folder_gives_a_page_with_its_known_winner(shared, tmp_path):
+    for file in sorted(shared.glob("wild/*/expected.json")):
+        best = json.loads(file.read_text())["best"]
+        page = plots.report(
+            file.with_name("experiment"), tmp_path / "p.html", metric=best["metric"], mode=best["mode"]
+        )
+        assert re.search(
+            rf"Best {re.escape(best['metric'])}\s+{re.escape(format(best['value'], '.6g'))}\s", words(page)
+        ), file
