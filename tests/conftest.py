@@ -81,3 +81,23 @@ def cli():
         return done
 
     return run
+
+
+@pytest.fixture
+def fit(tmp_path):
+    """Run a search on real processes, quietly, in `tmp_path`. Options go to the config that knows them."""
+    from dataclasses import fields
+
+    from tunefork import tune
+
+    def run(trainable, space=None, **options):
+        for_run = {
+            each.name: options.pop(each.name) for each in fields(tune.RunConfig) if each.name in options
+        }
+        run_config = tune.RunConfig(**{"storage_path": tmp_path, "verbose": 0, **for_run})
+        tuner = tune.Tuner(
+            trainable, param_space=space, tune_config=tune.TuneConfig(**options), run_config=run_config
+        )
+        return tuner.fit()
+
+    return run

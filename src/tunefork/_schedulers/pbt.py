@@ -26,6 +26,8 @@ class Member:
     perturbed_at: float = 0.0
     perturbed_score: float | None = None
     turns: int = 0
+    sent_back_from: int = 0
+    """The highest step at which it has taken weights that had trained for fewer steps."""
 
 
 class PopulationBasedTraining(Scheduler):
@@ -100,6 +102,8 @@ class PopulationBasedTraining(Scheduler):
         if isinstance(decision, Restart) and decision.donor:
             member, donor = self._members[trial.trial_id], self._members[decision.donor]
             member.score = member.perturbed_score = donor.score
+            if trial.origin and trial.origin.clock.step < trial.step:
+                member.sent_back_from = trial.step
             member.scored_at = member.perturbed_at = donor.scored_at
 
     def on_free_slot(self, can_add: bool) -> Mapping[str, Decision]:
@@ -179,8 +183,12 @@ class PopulationBasedTraining(Scheduler):
             and other.origin
             and isinstance(other.decision, Pause | None)
         ]
+        member = self._members[trial.trial_id]
+        if trial.step <= member.sent_back_from:
+            # Where scores fall with time, members would otherwise send each other back for ever.
+            donors = [other for other in donors if other.origin and other.origin.clock.step >= trial.step]
         if not donors:
             return None
-        rng = stream(self.search.seed, "exploit", trial.index, self._members[trial.trial_id].turns)
+        rng = stream(self.search.seed, "exploit", trial.index, member.turns)
         donor = donors[int(rng.random() * len(donors))]
         return Restart(self._explore(donor, rng), donor.trial_id, pause)

@@ -18,7 +18,7 @@ from tunefork._store.exports import Exports
 from tunefork._store.journal import JOURNAL, Scan, Writer, encode
 from tunefork._store.journal_record import read_journal, record_of
 from tunefork._store.ledger import Ledger
-from tunefork._store.lock import Lock
+from tunefork._store.lock import LOCK, Lock
 from tunefork._store.policy_files import PolicyFiles
 from tunefork._store.record import RunRecord
 from tunefork._values import Row
@@ -41,6 +41,7 @@ class Folder:
         self._doomed: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._deleter: threading.Thread | None = None
         self._writer: Writer | None = None
+        self._made: list[str] = []
         self.count = 0
         """How many events follow the first line."""
         path.mkdir(parents=True, exist_ok=True)
@@ -54,6 +55,18 @@ class Folder:
         first = encode(self._state.created)
         files.replace(self.path / JOURNAL, first, sync=True)
         self._writer = Writer(self.path, len(first))
+        self._made = [JOURNAL, *side_files]
+
+    @property
+    def is_new(self) -> bool:
+        return bool(self._made)
+
+    def abandon(self) -> None:
+        """After `close`: take back what `create` made, and the folder itself if that leaves it empty."""
+        for name in (*self._made, LOCK):
+            files.remove(self.path / name)
+        if not os.listdir(self.path):
+            self.path.rmdir()
 
     def reopen(self, replay: Callable[[events.Event], None]) -> str | None:
         """Feed the journal to `replay`, which applies it to the state. Gives a warning if its end was cut."""

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from tunefork._errors import FolderError
 
-_LOCK = ".lock"
+LOCK = ".lock"
 _held: set[Lock] = set()
 
 
 class Lock:
     def __init__(self, folder: Path) -> None:
-        self._file = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        self._file = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             _take(self._file)
         except OSError as error:
@@ -47,7 +47,7 @@ def refuse_if_held(folder: Path) -> None:
 def is_held(folder: Path) -> bool:
     """Whether a driver is alive. This takes no lock, so it can't get in a driver's way."""
     try:
-        file = os.open(folder / _LOCK, os.O_RDONLY)
+        file = os.open(folder / LOCK, os.O_RDONLY)
     except OSError:
         return False
     try:
@@ -86,7 +86,7 @@ def _whole_file(kind: int) -> bytes:
 
 
 def _holder(folder: Path) -> tuple[str, str]:
-    pid, _, host = (folder / _LOCK).read_text(errors="replace").strip().partition(" ")
+    pid, _, host = (folder / LOCK).read_text(errors="replace").strip().partition(" ")
     return pid or "?", host or "?"
 
 
@@ -96,7 +96,7 @@ def _holder_lives(folder: Path) -> bool:
     pid, host = _holder(folder)
     try:
         process = psutil.Process(int(pid))
-        older = process.create_time() <= (folder / _LOCK).stat().st_mtime + 1
+        older = process.create_time() <= (folder / LOCK).stat().st_mtime + 1
         return host == socket.gethostname() and older and process.status() != psutil.STATUS_ZOMBIE
     except (ValueError, psutil.Error):
         return False

@@ -135,7 +135,7 @@ class ProgressTable:
 
     def hidden(self, shown: int) -> str:
         more = len(self._state.trials) - shown
-        return f"{more} more trials are not shown" if more > 0 else ""
+        return f"{more} more {'trial is' if more == 1 else 'trials are'} not shown" if more > 0 else ""
 
     def _signed(self, value: float) -> float:
         return value if self._mode == "max" else -value

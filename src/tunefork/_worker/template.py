@@ -37,28 +37,27 @@ def serve_clean() -> NoReturn:
     """In a new interpreter. Standard input is the line to the driver, which says how far to warm up."""
     line = Line(socket.socket(fileno=os.dup(0)))
     _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
-    job_path, load_job, shell, modules, threads = line.answer()
+    job_path, load_job, shell, modules = line.answer()
     job = None
-    surroundings.limit_threads(threads)
+    surroundings.limit_threads(1)
     if load_job:
         try:
             job = read_job(job_path)
         except Exception:
             line.send(("unfit", traceback.format_exc()))
             os._exit(0)
-    serve(line, job, shell, modules, threads, os.path.dirname(job_path))
+    serve(line, job, shell, modules, os.path.dirname(job_path))
 
 
-def serve(
-    line: Line, job: Job | None, shell: Job, modules: Iterable[str], threads: int, scratch: str
-) -> NoReturn:
+def serve(line: Line, job: Job | None, shell: Job, modules: Iterable[str], scratch: str) -> NoReturn:
     """Without a `job`, each attempt loads it for itself. `shell` has the job's settings and no user objects."""
     template = _Template(line, job)
     try:
         template.detach()
         surroundings.set_run_environment(shell)
         _warm(modules)
-        surroundings.limit_threads(threads)
+        # Asking for more would start a pool here. An attempt with several CPUs raises the limit itself.
+        surroundings.limit_threads(1)
         prepare_for_children()
         if not fork_is_safe():
             line.send(("unfit", None))

@@ -79,9 +79,7 @@ class LocalExecutor:
         self._scratch = tempfile.mkdtemp(prefix="tunefork-", dir="/tmp" if too_long else None)
         try:
             board = self._board = Switchboard(self._scratch, self._on_message)
-            self._site = Site(
-                self._job, self._job_file, board, self._scratch, self._on_exit, self._libraries
-            )
+            self._site = Site(self._job, self._job_file, board, self._scratch, self._on_exit, self._libraries)
             self._launcher = launcher_for(self._site)
         except BaseException:
             self.close()

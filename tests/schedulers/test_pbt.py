@@ -1,0 +1,230 @@
+"""PBT on the simulated executor, with weights that carry their own history."""
+
+import math
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tunefork import tune
+from tunefork._core import events
+from tunefork._core.decisions import Pause, Restart
+from tunefork._core.rules import Keep, Rules
+from tunefork._errors import OptionError
+from tunefork._executors.simulated import Step
+from tunefork._runner.simulation import simulate
+from tunefork._schedulers.mutations import Mutations
+from tunefork._store.journal_record import stretches_of
+from tunefork.tune.schedulers import PopulationBasedTraining
+from tunefork.tune.schedulers.pb2 import PB2
+from tunefork.tune.search import BasicVariantGenerator
+
+
+def pbt(**options):
+    defaults = {"perturbation_interval": 2, "hyperparam_mutations": {"lr": tune.uniform(0, 1)}}
+    return PopulationBasedTraining("training_iteration", **{**defaults, **options})
+
+
+def population(scheduler, program, size=4, workers=4, steps=20, space=None, **rules):
+    return simulate(
+        Rules(
+            space=space or {},
+            searcher=BasicVariantGenerator(),
+            scheduler=scheduler,
+            metric="score",
+            mode="max",
+            num_samples=size,
+            stop_at={"training_iteration": steps},
+            **rules,
+        ),
+        program,
+        workers,
+    )
+
+
+def historian(every=1, on_demand=False, failures=0.0, seed=0, score=sum):
+    rng = random.Random(seed)
+
+    def program(config, weights):
+        history = weights or []
+        while True:
+            if rng.random() < failures:
+                raise RuntimeError("injected")
+            history = [*history, config["lr"]]
+            saved = history if on_demand or len(history) % every == 0 else None
+            yield Step({"score": score(history), "history": history}, rng.uniform(0.1, 2), saved, on_demand)
+
+    return program
+
+
+@settings(max_examples=150)
+@given(
+    seed=st.integers(0, 10**6),
+    size=st.integers(2, 7),
+    workers=st.integers(1, 7),
+    synch=st.booleans(),
+    interval=st.integers(1, 4),
+    every=st.integers(1, 5),
+    on_demand=st.booleans(),
+    failures=st.sampled_from([0, 0.1]),
+    keep=st.sampled_from([Keep(), Keep(per_trial=1), Keep(total=1)]),
+    score=st.sampled_from([sum, lambda history: -sum(history), lambda history: hash(tuple(history)) % 100]),
+)
+def test_every_schedule_is_the_truth_in_any_interleaving(
+    seed, size, workers, synch, interval, every, on_demand, failures, keep, score
+):
+    run = population(
+        pbt(synch=synch, perturbation_interval=interval, quantile_fraction=0.5),
+        historian(every, on_demand, failures, seed, score),
+        size,
+        workers,
+        seed=seed,
+        max_failures=-1,
+        keep=keep,
+        saves_on_demand=on_demand,
+    )
+    for trial in run.state.trials.values():
+        assert trial.status == "TERMINATED"
+        stretches = stretches_of(trial.attempt, trial.step)
+        told = [s.config["lr"] for s in stretches for _ in range(s.first_step, s.last_step + 1)]
+        assert told == trial.latest["history"]
+
+
+@pytest.mark.parametrize("synch", [False, True])
+def test_a_population_larger_than_the_machine_takes_turns_and_keeps_what_it_needs(synch):
+    run = population(pbt(synch=synch), historian(), size=6, workers=1, keep=Keep(per_trial=1))
+    firsts = [event.trial for event in run.events if isinstance(event, events.Reported)][:12]
+    assert len(set(firsts)) == 6
+    assert len(run.state.takeovers) >= 3
+    deleted = set()
+    for event in run.events:
+        if isinstance(event, events.CheckpointDeleted):
+            deleted.add((event.trial, event.checkpoint))
+        elif isinstance(event, events.AttemptStarted):
+            assert event.checkpoint not in deleted
+    assert len(deleted) > 50
+
+
+def test_synchronous_members_exploit_only_at_equal_steps():
+    takeovers = population(pbt(synch=True), historian(), size=8, workers=3).state.takeovers
+    assert len(takeovers) == 2 * 9
+    assert all(taken.step == taken.checkpoint.clock.step for taken in takeovers)
+
+
+def test_sparse_checkpoints_are_the_only_places_to_pause_or_exploit():
+    run = population(pbt(), historian(every=10), workers=2, steps=40)
+    steered = [
+        e for e in run.events if isinstance(e, events.Reported) and isinstance(e.decision, Pause | Restart)
+    ]
+    assert run.state.takeovers and all(event.checkpoint for event in steered)
+
+
+def test_a_trainable_that_never_saves_is_told_at_the_first_interval_and_ends():
+    run = population(pbt(), historian(every=1000), workers=1)
+    [warning] = [event for event in run.events if isinstance(event, events.Remarked)]
+    assert warning.kind == "exploit-skipped" and "no checkpoint" in warning.text
+    assert sum(isinstance(event, events.Reported) for event in run.events[: run.events.index(warning)]) == 2
+    assert [trial.step for trial in run.state.trials.values()] == [20] * 4
+
+
+@pytest.mark.parametrize("synch", [False, True])
+def test_nan_members_are_replaced_however_many_there_are(synch):
+    program = historian(score=lambda history: math.nan if history[0] > 0.5 else sum(history))
+    space = {"lr": tune.grid_search([0.9, 0.8, 0.7, 0.1])}
+    run = population(pbt(synch=synch), program, size=1, space=space)
+    assert all(trial.latest["history"][0] == 0.1 for trial in run.state.trials.values())
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+def test_a_score_that_falls_with_time_does_not_send_members_back_for_ever(workers):
+    program = historian(score=lambda history: -len(history))
+    run = population(pbt(quantile_fraction=0.5), program, workers=workers, time_budget_s=10_000)
+    assert run.ending.reason == "finished"
+    assert sum(trial.row_count for trial in run.state.trials.values()) < 3 * 4 * 20
+
+
+def test_nothing_is_exploited_during_the_burn_in():
+    takeovers = population(pbt(burn_in_period=9), historian()).state.takeovers
+    assert min(taken.step for taken in takeovers) == 9
+
+
+def test_custom_explore_sees_the_mutation_and_cannot_change_the_donor():
+    def explore(config):
+        config["nested"]["copies"] += 1
+        return config
+
+    run = population(pbt(custom_explore_fn=explore), historian(), space={"nested": {"copies": 0}})
+    for taken in run.state.takeovers:
+        assert taken.config["nested"]["copies"] >= taken.checkpoint.attempt.config["nested"]["copies"] + 1
+    assert run.state.takeovers[0].checkpoint.attempt.config["nested"] == {"copies": 0}
+
+
+def walk(mutations, config, factors=(1.2, 0.8), steps=50, resample=0.0):
+    rng, seen = random.Random(0), []
+    for _ in range(steps):
+        config = Mutations(mutations).mutated(config, resample, factors, rng)
+        seen.append(config)
+    return seen
+
+
+def test_a_value_perturbed_upward_stays_in_its_domain():
+    values = [c["p"] for c in walk({"p": tune.uniform(0, 1)}, {"p": 0.5}, factors=(1.2, 1.2))]
+    assert values[0] == 0.6 and max(values) == 1.0
+
+
+@pytest.mark.parametrize("domain", [tune.randint(1, 6), [1, 2, 3, 4, 5], lambda: random.randint(1, 5)])
+def test_integers_stay_integers_and_move_both_ways(domain):
+    values = [c["m"]["layers"] for c in walk({"m": {"layers": domain}}, {"m": {"layers": 2}})]
+    assert {type(value) for value in values} == {int}
+    assert min(values) == 1 and max(values) >= 3
+
+
+@pytest.mark.parametrize("domain", [tune.uniform(0, 0.5), lambda: random.uniform(0, 0.5)])
+def test_a_float_that_starts_as_zero_becomes_a_float_and_moves(domain):
+    values = [c["dropout"] for c in walk({"dropout": domain}, {"dropout": 0})]
+    assert {type(value) for value in values} == {float} and min(values) > 0
+
+
+def test_a_quantised_value_stays_on_its_grid():
+    assert {c["x"] for c in walk({"x": tune.quniform(0.1, 0.3, 0.1)}, {"x": 0.1})} == {0.1, 0.2, 0.3}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"hyperparam_mutations": None},
+        {"hyperparam_mutations": {"lr": 0.1}},
+        {"quantile_fraction": 0.6},
+        {"perturbation_interval": 0},
+        {"resample_probability": 2},
+    ],
+)
+def test_bad_arguments_are_refused(options):
+    with pytest.raises(OptionError):
+        pbt(**options)
+
+
+def test_pb2_finds_the_value_that_gains_most_far_more_often_than_chance():
+    misses = []
+    for seed in range(5):
+        scheduler = PB2(
+            "training_iteration", perturbation_interval=2, hyperparam_bounds={"lr": [0, 1]}, synch=True
+        )
+        program = historian(score=lambda history: sum(1 - abs(lr - 0.7) for lr in history))
+        takeovers = population(scheduler, program, steps=40, seed=seed).state.takeovers
+        assert all(0 <= taken.config["lr"] <= 1 for taken in takeovers)
+        misses += [abs(taken.config["lr"] - 0.7) for taken in takeovers[-8:]]
+    # A uniform draw misses by 0.29 on average.
+    assert sum(misses) / len(misses) < 0.12
+
+
+def test_pb2_keeps_counts_whole_and_refuses_a_start_outside_its_bounds():
+    def scheduler():
+        bounds = {"lr": [0, 1], "m": {"batch": [8, 64]}}
+        return PB2("training_iteration", perturbation_interval=2, hyperparam_bounds=bounds)
+
+    takeovers = population(scheduler(), historian(), space={"m": {"batch": 16}}).state.takeovers
+    assert {type(taken.config["m"]["batch"]) for taken in takeovers} == {int}
+    with pytest.raises(OptionError, match="m/batch=100"):
+        population(scheduler(), historian(), space={"m": {"batch": 100}})
