@@ -1,32 +1,51 @@
+import re
+from pathlib import Path
+
 import pytest
 
 from tunefork._check import check
 
-MODEL = """import lightning as L
-class Net(L.LightningModule):
-    def step(self, stage):
-        self.log(f"{stage}/loss", 1)
-    def validation_step(self, batch):
-        self.step("val")
-"""
-SCRIPT = """import lightning as L
-from lightning.pytorch.callbacks import EarlyStopping
-from net import Net
-L.Trainer(callbacks=[EarlyStopping("NAME")]).fit(Net())
-"""
+
+def projects(table):
+    cases = []
+    for project in re.split(r"^=== ", Path(__file__).with_name(table).read_text(), flags=re.M)[1:]:
+        title, *files = re.split(r"^--- ", project, flags=re.M)
+        cases.append(pytest.param(dict(file.split("\n", 1) for file in files), id=title.strip()))
+    return cases
 
 
-@pytest.mark.parametrize(("name", "faults"), [("val/loss", 0), ("val_loss", 1), ("val/loss_epoch", 1)])
-@pytest.mark.parametrize(("file", "text"), [("train.py", SCRIPT), ("c.yaml", "monitor: NAME")])
-def test_monitor_is_held_against_model_in_another_file(tmp_path, file, text, name, faults):
-    (tmp_path / "net.py").write_text(MODEL)
-    (tmp_path / "broken.py").write_text("def (")
-    (tmp_path / file).write_text(text.replace("NAME", name))
-    outcome = check([tmp_path])
-    assert [finding.suggestion for finding in outcome.findings] == ["val/loss"] * faults
-    assert len(outcome.skipped) == 1
+def checked(folder, files):
+    for name, text in {"pyproject.toml": "", **files}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return check([folder])
 
 
-def test_unseen_model_is_no_fault(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    assert check([tmp_path]).findings == []
+def marks(files, pattern):
+    for name, text in files.items():
+        for number, line in enumerate(text.split("\n"), 1):
+            if match := re.search(pattern, line):
+                yield name, number, *match.groups()
+
+
+@pytest.mark.parametrize("files", projects("mismatched.txt"))
+def test_mismatch_is_reported_at_its_line_with_the_closest_name(tmp_path, files):
+    outcome = checked(tmp_path, files)
+    found = [
+        (Path(each.file).relative_to(tmp_path).as_posix(), each.line, each.name, each.suggestion or "-")
+        for each in outcome.findings
+    ]
+    assert found and sorted(found) == sorted(marks(files, r"# fault: (\S+) -> (\S+)"))
+    assert outcome.skipped == []
+
+
+@pytest.mark.parametrize("files", projects("sound.txt"))
+def test_sound_or_unresolvable_project_is_silent(tmp_path, files):
+    outcome = checked(tmp_path, files)
+    assert outcome.findings == []
+    assert len(outcome.skipped) == ("probes.py" in files and "class" not in files["probes.py"])
+    for file, number, name in marks(files, r"# live: (\S+)"):
+        lines = files[file].split("\n")
+        lines[number - 1] = lines[number - 1].replace(name, "wrong", 1)
+        findings = checked(tmp_path, {**files, file: "\n".join(lines)}).findings
+        assert ["wrong" in each.name for each in findings] == [True], name

@@ -51,39 +51,42 @@ def check(paths: Sequence[Path], exclude: Sequence[str] = ()) -> Outcome:
             elif absolute not in seen:
                 seen.add(absolute)
                 context[root].append(absolute)
-                if not files.is_excluded(path, exclude):
+                if not files.is_excluded(absolute, _absolute(given), exclude):
                     targets.setdefault(root, {})[absolute] = path
     if not seen and not outcome.skipped:
         raise OptionError(f"there is no Python file, notebook or YAML file in {', '.join(map(str, paths))}.")
     for root, shown in targets.items():
         models = Models(Program(context[root]))
+        # All findings first: a file that they needed is then not parsed again to learn whether it parses.
+        too_deep = [path for path in shown if not _add_findings(models, path, str(shown[path]), outcome)]
         for absolute, path in shown.items():
-            _check_file(models, absolute, str(path), path in paths, outcome)
+            problems = _problems(models.program, absolute, named=path in paths)
+            if absolute in too_deep:
+                problems = [files.Unreadable("nested too deeply")]
+            outcome.skipped += [Skipped(str(path), problem.line, str(problem)) for problem in problems]
+            outcome.files += all(problem.is_partial for problem in problems)
     return outcome
 
 
-def _check_file(models: Models, path: Path, shown: str, named: bool, outcome: Outcome) -> None:
-    config = models.program.configs.get(path)
-    source = models.program.sources.get(path)
-    findings: list[Finding] = []
-    problems: list[files.Unreadable] = []
+def _add_findings(models: Models, path: Path, shown: str, outcome: Outcome) -> bool:
     try:
-        if source:
-            problems = source.problems
-            source.parsed()
-            findings += in_source(models, source, shown)
-        # A folder may hold YAML templates of other tools, which need not parse.
-        elif config and (named or "monitor" in config.text or "filename" in config.text):
-            problems = config.problems
-            findings += in_config(models, config, shown) if config.settings else []
-        elif config and not config.text:
-            problems = config.problems
+        if path in models.program.configs:
+            findings = list(in_config(models, models.program.configs[path], shown))
+        else:
+            findings = list(in_source(models, models.program.sources[path], shown))
     except RecursionError:
-        problems.append(files.Unreadable("nested too deeply"))
+        return False
     unique = {(finding.line, finding.message): finding for finding in findings}
     outcome.findings += [unique[key] for key in sorted(unique)]
-    outcome.skipped += [Skipped(shown, problem.line, str(problem)) for problem in problems]
-    outcome.files += not problems or bool(source and source.text and path.suffix == ".ipynb")
+    return True
+
+
+def _problems(program: Program, path: Path, named: bool) -> list[files.Unreadable]:
+    if path in program.sources:
+        return program.sources[path].problems
+    config = program.configs[path]
+    # A folder may hold YAML templates of other tools, which need not parse.
+    return config.problems if named or config.may_monitor or not config.text else []
 
 
 def _absolute(path: Path) -> Path:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
-from functools import partial
+from collections.abc import Iterator
 
+from tunefork._check.hierarchy import Hierarchy
 from tunefork._check.lookup import Lookup
-from tunefork._check.names import ANY
+from tunefork._check.names import ANY, can_be
 from tunefork._check.program import Program, source_of
 from tunefork._check.shapes import Frame, Lazy, Table, Values, given, subscript, unknown
 from tunefork._check.syntax import (
@@ -18,14 +19,15 @@ from tunefork._check.syntax import (
     is_self,
     is_stored,
     last_name,
+    method_of,
     parent,
     scope_of,
 )
 
 
 class Calls(Lookup):
-    def __init__(self, program: Program, model: ast.ClassDef | None = None) -> None:
-        super().__init__(program, model)
+    def __init__(self, program: Program, classes: Hierarchy, model: ast.ClassDef | None = None) -> None:
+        super().__init__(program, classes, model)
         self._callers: dict[Function, list[ast.Call | None]] = {}
 
     def argument(
@@ -71,21 +73,21 @@ class Calls(Lookup):
         defaults = dict(zip(signature.kwonlyargs, signature.kw_defaults, strict=True))
         defaults.update(zip(positional, reversed(signature.defaults), strict=False))
         default = defaults.get(parameter)
-        return self.lazy(default, {}) if default else unknown
+        return self.lazy(default, ()) if default else unknown
 
-    def entered(self, call: ast.Call, function: Function, frame: Frame) -> Frame:
-        parameters = [node for node in ast.iter_child_nodes(function.args) if isinstance(node, ast.arg)]
-        return {**frame, **{each: partial(self.passed, call, function, each, frame) for each in parameters}}
-
-    def parameter(self, node: ast.arg) -> Values:
+    def parameter(self, node: ast.arg, frame: Frame = ()) -> Values:
         function = scope_of(node)
         if not isinstance(function, Function):
             return [ANY]
+        for depth, (entry, entered) in reversed(list(enumerate(frame))):
+            if entered is function:
+                return self.passed(entry, function, node, frame[:depth])
         callers = self.callers(function)
-        values = [v for call in callers for v in (self.passed(call, function, node, {}) if call else [ANY])]
-        if not callers:
-            values = self._default(function, node)()
-        return values + self._configured(node.arg) if function.name == "__init__" and not callers else values
+        if callers:
+            return [v for call in callers for v in (self.passed(call, function, node, ()) if call else [ANY])]
+        configured = self._configured(node.arg) if function.name == "__init__" else []
+        # Lightning calls a hook with numbers of its own, such as the index of each loader.
+        return [ANY if type(v) is int else v for v in self._default(function, node)()] + configured
 
     def _configured(self, name: str) -> Values:
         return [value for config in self.program.configs.values() for value in config.values(name)]
@@ -94,59 +96,85 @@ class Calls(Lookup):
         """What callers and configs give to a field of a dataclass or the like."""
         declared = [
             last_name(statement.target)
-            for base in reversed(self.ancestors(cls))
+            for base in reversed(self.classes.ancestors(cls))
             for statement in base.body
             if isinstance(statement, ast.AnnAssign)
         ]
-        if name not in declared or self.definitions(self.ancestors(cls), "__init__"):
+        if name not in declared or self.classes.member(cls, "__init__"):
             return []
         values = self._configured(name)
         for call in filter(None, map(call_of, self.program.mentions(cls.name))):
-            values += self.argument(call, name, declared.index(name), {}, given([]))
+            values += self.argument(call, name, declared.index(name), (), given([]))
         return values
 
     def callers(self, function: Function) -> list[ast.Call | None]:
         """The calls that may run the function. `None` stands for handing it to other code."""
         if function not in self._callers:
+            # For a question that leads back here.
             self._callers[function] = [None]
-            try:
-                cls = scope_of(function)
-                if function.name == "__init__" and isinstance(cls, ast.ClassDef):
-                    found = self._constructions(cls, function)
-                else:
-                    found = [call_of(node) for node in self._references(function)]
-            finally:
-                del self._callers[function]
-            self._callers[function] = found
+            cls = scope_of(function)
+            if function.name == "__init__" and isinstance(cls, ast.ClassDef):
+                self._callers[function] = self._constructions(cls, function)
+            else:
+                references = [*self._references(function), *self._lookups(function)]
+                self._callers[function] = list(map(call_of, references))
         return self._callers[function]
+
+    def may_run(self, node: ast.AST) -> bool:
+        """Whether the model may run this code: not if its method is overridden, and never called."""
+        method = method_of(node)
+        if method is None or self.model is None:
+            return True
+        return method in self.classes.member(self.model, method.name) or bool(self.callers(method))
 
     def _references(self, function: Function) -> list[ast.Name | ast.Attribute]:
         cls = scope_of(function)
         found: list[ast.Name | ast.Attribute] = []
-        for node in self.program.mentions(function.name):
+        is_method = isinstance(cls, ast.ClassDef)
+        for node in (self.program.attributes if is_method else self.program.mentions)(function.name):
             if is_stored(node):
                 continue
             if isinstance(node, ast.Attribute) and is_self(node.value):
                 related = isinstance(cls, ast.ClassDef) and any(
-                    class_of(node) in self.lineage(heir) for heir in self.selves(cls)
+                    class_of(node) in self.classes.lineage(heir) for heir in self.selves(cls)
                 )
                 if not related:
                     continue
-            values = self.value(node, {})
+            values = self.value(node)
             if function in values or (ANY in values and isinstance(node, ast.Attribute)):
                 found.append(node)
         return found
 
+    def _lookups(self, function: Function) -> Iterator[ast.Call]:
+        """Each `getattr(self, ...)` that may give the method."""
+        cls = scope_of(function)
+        heirs = self.selves(cls) if isinstance(cls, ast.ClassDef) else []
+        family = dict.fromkeys(base for heir in heirs for base in self.classes.ancestors(heir))
+        for source in dict.fromkeys(map(source_of, family)):
+            for call in filter(None, map(call_of, source.index.mentions.get("getattr", []))):
+                if len(call.args) > 1 and is_self(call.args[0]) and class_of(call) in family:
+                    name = _outline(call.args[1])
+                    # With no part of the name known, only a call shows that a method is meant.
+                    if can_be(name, function.name) and (name != ANY or call_of(call)):
+                        yield call
+
     def _constructions(self, cls: ast.ClassDef, initialiser: Function) -> list[ast.Call | None]:
         found: list[ast.Call | None] = []
         for heir in self.selves(cls):
-            if initialiser in self.definitions(self.ancestors(heir), "__init__"):
+            if initialiser in self.classes.member(heir, "__init__"):
                 for node in self.program.mentions(heir.name):
-                    if call_of(node) and heir in self.value(node, {}):
+                    if call_of(node) and heir in self.value(node):
                         found.append(call_of(node))
-            for base in self.ancestors(heir):
+            for base in self.classes.ancestors(heir):
                 for node in source_of(base).index.mentions.get("__init__", []):
                     method = function_of(node)
-                    if method and parent(method) is base and initialiser in self.value(node, {}):
+                    if method and parent(method) is base and initialiser in self.value(node):
                         found.append(call_of(node))
         return list(dict.fromkeys(found))
+
+
+def _outline(node: ast.AST) -> str:
+    """The literal parts of a string. To resolve the rest, the callers being sought might be needed."""
+    if isinstance(node, ast.JoinedStr):
+        return "".join(map(_outline, node.values))
+    return str(node.value) if isinstance(node, ast.Constant) else ANY

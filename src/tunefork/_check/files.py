@@ -17,11 +17,12 @@ _RUN_RECORDS = ("lightning_logs",)
 
 
 class Unreadable(Exception):
-    """A file can't be checked."""
+    """A file, or with `is_partial` one cell of it, can't be checked."""
 
-    def __init__(self, reason: str, line: int = 1) -> None:
+    def __init__(self, reason: str, line: int = 1, is_partial: bool = False) -> None:
         super().__init__(" ".join(reason.split()))
         self.line = line
+        self.is_partial = is_partial
 
 
 def read(path: Path) -> bytes:
@@ -44,14 +45,17 @@ def walk(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names) if _is_source(name))
 
 
-def is_excluded(path: Path, patterns: Sequence[str]) -> bool:
-    """Whether a pattern matches the path, a folder above it, or the name of one of them."""
-    return any(
-        fnmatch(form, Path(pattern).as_posix())
-        for pattern in patterns
-        for part in (path, *path.parents)
-        for form in (part.as_posix(), part.name)
-    )
+def is_excluded(path: Path, given: Path, patterns: Sequence[str]) -> bool:
+    """Whether a pattern matches the file or a folder that holds it, by name or by path.
+
+    Both paths are absolute. A pattern may be too, or be relative to the working folder or to `given`.
+    """
+    forms = []
+    for base in (Path.cwd(), given) if patterns else ():
+        for part in (path, *path.parents):
+            if part.is_relative_to(base) and (part != base or part == given):
+                forms += [part.name, part.as_posix(), part.relative_to(base).as_posix()]
+    return any(fnmatch(form, Path(pattern).as_posix()) for pattern in patterns for form in forms)
 
 
 def project_root(path: Path) -> Path | None:

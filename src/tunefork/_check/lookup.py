@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
+from tunefork._check.hierarchy import Hierarchy
 from tunefork._check.names import ANY
-from tunefork._check.program import Program, module_at, source_of
+from tunefork._check.program import Program, Source, module_at, source_of
 from tunefork._check.shapes import (
     Frame,
     Instance,
@@ -23,41 +24,42 @@ from tunefork._check.shapes import (
     elements,
     entries,
     given,
+    once,
     subscript,
     unknown,
 )
 from tunefork._check.syntax import (
-    Comprehension,
     Function,
     call_of,
     class_of,
+    function_of,
     is_decorated,
     is_self,
     is_stored,
     last_name,
     parent,
-    reaching,
-    scope_of,
 )
 
+_WRITING_METHODS = ("update", "extend", "append", "add", "insert", "setdefault")
 _READ_ONLY_CALLS = ("log_dict", "log", "print", "append", "update", "extend", "info", "debug", "log_metrics")
 
 
 class Lookup(ABC):
     """With a `model`, `self` in that class and its bases is taken to be that model."""
 
-    def __init__(self, program: Program, model: ast.ClassDef | None = None) -> None:
+    def __init__(self, program: Program, classes: Hierarchy, model: ast.ClassDef | None = None) -> None:
         self.program = program
+        self.classes = classes
         self.model = model
-        self._lineages: dict[ast.ClassDef, list[Value]] = {}
-        self._heirs: dict[ast.ClassDef, list[ast.ClassDef]] = {}
-        self._importing: set[tuple[Path, str]] = set()
+        self._members: dict[tuple[ast.ClassDef, str], Lazy] = {}
+        self._globals: dict[tuple[Path, str], Values] = {}
+        self._additions: dict[tuple[ast.AST, Frame], list[tuple[Lazy, Lazy]]] = {}
 
     @abstractmethod
-    def value(self, node: ast.AST, frame: Frame) -> Values: ...
+    def value(self, node: ast.AST, frame: Frame = ()) -> Values: ...
 
     @abstractmethod
-    def parameter(self, node: ast.arg) -> Values: ...
+    def parameter(self, node: ast.arg, frame: Frame = ()) -> Values: ...
 
     @abstractmethod
     def returned(self, function: Function, frame: Frame) -> Values: ...
@@ -68,74 +70,29 @@ class Lookup(ABC):
     def lazy(self, node: ast.AST, frame: Frame) -> Lazy:
         return partial(self.value, node, frame)
 
-    def lineage(self, cls: ast.ClassDef) -> list[Value]:
-        """The class and its bases in the order of look-up, those outside the project included."""
-        if cls not in self._lineages:
-            self._lineages[cls] = [cls]
-            found: list[Value] = [cls]
-            for base in cls.bases:
-                for value in self.value(base.value if isinstance(base, ast.Subscript) else base, {}):
-                    found += self.lineage(value) if isinstance(value, ast.ClassDef) else [value]
-            self._lineages[cls] = list(dict.fromkeys(reversed(found)))[::-1]
-        return self._lineages[cls]
-
-    def ancestors(self, cls: ast.ClassDef) -> list[ast.ClassDef]:
-        return [base for base in self.lineage(cls) if isinstance(base, ast.ClassDef)]
-
-    def heirs(self, cls: ast.ClassDef) -> list[ast.ClassDef]:
-        """The class and all that inherit from it."""
-        if cls not in self._heirs:
-            found = self._heirs[cls] = [cls]
-            for known in found:
-                for mention in self.program.mentions(known.name):
-                    above = parent(mention)
-                    heir = parent(above) if isinstance(above, ast.Subscript) else above
-                    if isinstance(heir, ast.ClassDef) and heir not in found and known in self.lineage(heir):
-                        found.append(heir)
-        return self._heirs[cls]
-
     def selves(self, cls: ast.ClassDef) -> list[ast.ClassDef]:
-        return [self.model] if self.model and cls in self.lineage(self.model) else self.heirs(cls)
-
-    def definitions(self, classes: list[ast.ClassDef], name: str) -> list[ast.AST]:
-        """The bindings of `name` in the first of the classes that has any."""
-        found = (source_of(cls).index.bindings.get((cls, name)) for cls in classes)
-        return next(filter(None, found), [])
-
-    def bindings(self, node: ast.Name) -> list[ast.AST]:
-        index = source_of(node).index
-        scope, direct = scope_of(node), True
-        while True:
-            found = index.bindings.get((scope, node.id))
-            if found and (direct or not isinstance(scope, ast.ClassDef)):
-                ordered = direct and len(found) > 1 and not isinstance(scope, Comprehension | ast.Lambda)
-                return reaching(found, node) if ordered else found
-            if scope is index.tree:
-                return []
-            scope, direct = scope_of(scope), direct and isinstance(scope, Comprehension)
+        return (
+            [self.model]
+            if self.model and cls in self.classes.lineage(self.model)
+            else self.classes.heirs(cls)
+        )
 
     def variable(self, node: ast.Name, frame: Frame) -> Values:
         cls = class_of(node)
         if cls and is_self(node):
             return [Instance(heir) if node.id == "self" else heir for heir in self.selves(cls)]
-        bindings = self.bindings(node)
+        source = source_of(node)
+        bindings = source.index.bound_at(node)
         if not bindings:
-            return self.starred(source_of(node).path, node.id) or [Outside(node.id)]
+            return self._starred(source, node.id) or [Outside(node.id)]
         values = [value for binding in bindings for value in self.bound(binding, frame)]
-        if not any(isinstance(value, Items | Table) for value in values):
-            return values
-        uses = [
-            use
-            for use in source_of(node).index.mentions[node.id]
-            if isinstance(use, ast.Name) and _may_change(use) and set(self.bindings(use)) & set(bindings)
-        ]
-        return self._with_changes(values, list(uses), frame)
+        return self._with_changes(values, lambda: source.index.uses_of(bindings, node.id), frame)
 
     def bound(self, node: ast.AST, frame: Frame) -> Values:
         """What a definition, an import, a parameter or the target of an assignment is given."""
         above = parent(node)
         if isinstance(node, ast.arg):
-            return frame[node]() if node in frame else self.parameter(node)
+            return self.parameter(node, frame)
         if isinstance(node, Function | ast.ClassDef):
             return [node]
         if isinstance(node, ast.alias):
@@ -157,35 +114,23 @@ class Lookup(ABC):
     def module(self, importer: Path, dotted: str, level: int = 0) -> Value:
         return self.program.find(importer, dotted, level) or Outside("." * level + dotted)
 
-    def starred(self, importer: Path, name: str) -> Values:
+    def _starred(self, importer: Source, name: str) -> Values:
         """What `from module import *` gives to `name`."""
-        if (importer, name) in self._importing:
-            return []
-        self._importing.add((importer, name))
-        try:
-            stars = self.program.sources[importer].index.stars
-            modules = [self.module(importer, star.module or "", star.level) for star in stars]
-            inside = [v for module in modules if isinstance(module, Path) for v in self._global(module, name)]
-            lightning = [m for m in modules if isinstance(m, Outside) and "lightning" in m.dotted]
-            return inside or (self.attribute(lightning[-1], name) if lightning and name[0].isupper() else [])
-        finally:
-            self._importing.remove((importer, name))
+        modules = [self.module(importer.path, star.module or "", star.level) for star in importer.index.stars]
+        inside = [v for module in modules if isinstance(module, Path) for v in self._global(module, name)]
+        lightning = [m for m in modules if isinstance(m, Outside) and "lightning" in m.dotted]
+        return inside or (self.attribute(lightning[-1], name) if lightning and name[0].isupper() else [])
 
     def _global(self, module: Path, name: str) -> Values:
-        source = self.program.source(module)
-        if source is None:
-            return []
-        bindings = source.index.bindings.get((source.index.tree, name), [])
-        if (module, f".{name}") in self._importing:
-            return []
-        self._importing.add((module, f".{name}"))
-        try:
-            values = [value for binding in bindings for value in self.bound(binding, {})]
-        finally:
-            self._importing.remove((module, f".{name}"))
-        if any(isinstance(value, Items | Table) for value in values):
-            return self._with_changes(values, self.program.mentions(name), {})
-        return values or self.starred(source.path, name)
+        if (module, name) not in self._globals:
+            # Empty meanwhile: `from . import name` in a package's __init__ means the submodule.
+            self._globals[module, name] = []
+            if source := self.program.source(module):
+                bindings = source.index.bindings.get((source.index.tree, name), [])
+                values = [value for binding in bindings for value in self.bound(binding, ())]
+                values = self._with_changes(values, partial(self.program.mentions, name), ())
+                self._globals[module, name] = values or self._starred(source, name)
+        return self._globals[module, name]
 
     def attribute(self, owner: Value, name: str) -> Values:
         if isinstance(owner, Outside):
@@ -193,61 +138,69 @@ class Lookup(ABC):
         if isinstance(owner, Path):
             return self._global(owner, name) or [module_at(owner / name) or Outside(f".{name}")]
         if isinstance(owner, Instance | ast.ClassDef):
-            return self._member(owner.of if isinstance(owner, Instance) else owner, name)
+            key = owner.of if isinstance(owner, Instance) else owner, name
+            return self._members.setdefault(key, once(partial(self._member, *key)))()
         # A member of an enumeration stands as its value.
         return [owner if isinstance(owner, str) and name == "value" else ANY]
 
     def _member(self, cls: ast.ClassDef, name: str) -> Values:
-        family = self.ancestors(cls)
+        family = self.classes.ancestors(cls)
         values: Values = []
-        for definition in self.definitions(family, name):
+        for definition in self.classes.member(cls, name):
             if not isinstance(definition, Function):
-                values += self.bound(definition, {})
+                values += self.bound(definition, ())
             elif is_decorated(definition, "property", "cached_property"):
-                values += self.returned(definition, {})
+                values += self.returned(definition, ())
             elif not is_decorated(definition, "setter"):
                 return [definition]
         uses = [
-            use
-            for use in self.program.mentions(name)
-            if isinstance(use, ast.Attribute) and (class_of(use) in family or not is_self(use.value))
+            use for use in self.program.attributes(name) if not is_self(use.value) or class_of(use) in family
         ]
         for use in filter(is_stored, uses):
-            owners = [Instance(cls)] if is_self(use.value) else self.value(use.value, {})
+            # What is restored is what was saved, and that was bound somewhere else.
+            if getattr(function_of(use), "name", "") in ("on_load_checkpoint", "__setstate__"):
+                continue
+            owners = [Instance(cls)] if is_self(use.value) else self.value(use.value)
             if ANY in owners or any(base in owners or Instance(base) in owners for base in family):
-                values += self.bound(use, {})
+                values += self.bound(use, ())
         values += self.fields(cls, name)
-        return self._with_changes(values, [use for use in uses if is_self(use.value)], {}) or [ANY]
+        return self._with_changes(values, lambda: [use for use in uses if is_self(use.value)], ()) or [ANY]
 
-    def _with_changes(
-        self, values: Values, uses: list[ast.Name | ast.Attribute] | list[ast.Attribute], frame: Frame
-    ) -> Values:
+    def _with_changes(self, values: Values, uses: Callable[[], Iterable[ast.AST]], frame: Frame) -> Values:
         """The values, with all that is put into those that are containers after they are made."""
-        added = tuple(entry for use in uses if _may_change(use) for entry in self.additions(use, frame))
+        if not any(isinstance(value, Items | Table) for value in values):
+            return values
+        added = tuple(entry for use in uses() for entry in self.additions(use, frame))
         changed: Values = []
         for value in values:
-            if added and isinstance(value, Table):
-                value = Table(value.entries + added, value.is_metrics)
+            # To update a metric collection is to feed it a batch.
+            if added and isinstance(value, Table) and not value.is_metrics:
+                value = Table(tuple(dict.fromkeys(value.entries + added)))
             elif added and isinstance(value, Items):
-                value = Items(value.items + tuple(held for _, held in added))
+                value = Items(tuple(dict.fromkeys((*value.items, *(held for _, held in added)))))
             changed.append(value)
         return changed
 
-    def additions(self, use: ast.AST, frame: Frame) -> Iterator[tuple[Lazy, Lazy]]:
+    def additions(self, use: ast.AST, frame: Frame) -> list[tuple[Lazy, Lazy]]:
         """The keys and values that the code around `use` puts into that container."""
+        if (use, frame) not in self._additions:
+            self._additions[use, frame] = list(self._added(use, frame))
+        return self._additions[use, frame]
+
+    def _added(self, use: ast.AST, frame: Frame) -> Iterator[tuple[Lazy, Lazy]]:
         above = parent(use)
         call = call_of(above)
         if isinstance(above, ast.Subscript):
             if above.value is use and is_stored(above):
-                yield self.lazy(above.slice, frame), partial(self.bound, above, frame)
+                yield self.lazy(above.slice, frame), once(partial(self.bound, above, frame))
         elif isinstance(above, ast.Attribute):
             if call and above.attr == "update":
                 yield from self.merged(call, frame)
             elif call and call.args and above.attr == "extend":
-                yield unknown, lambda: elements(self.value(call.args[0], frame))
-            elif call and call.args and above.attr in ("append", "add", "insert", "setdefault"):
+                yield unknown, once(lambda: elements(self.value(call.args[0], frame)))
+            elif call and call.args and above.attr in _WRITING_METHODS:
                 yield self.lazy(call.args[0], frame), self.lazy(call.args[-1], frame)
-        elif isinstance(above, ast.Call | ast.keyword):
+        elif isinstance(above, ast.Call) or (isinstance(above, ast.keyword) and above.arg):
             user = above if isinstance(above, ast.Call) else parent(above)
             if isinstance(user, ast.Call) and user.func is not use and self._may_fill(user, frame):
                 yield unknown, unknown
@@ -273,7 +226,7 @@ class Lookup(ABC):
             for value in self.value(argument, frame):
                 if isinstance(value, Items):
                     pairs = elements([value])
-                    yield partial(subscript, pairs, [0]), partial(subscript, pairs, [1])
+                    yield once(partial(subscript, pairs, [0])), once(partial(subscript, pairs, [1]))
                 else:
                     yield from entries([value])
         for keyword in call.keywords:
@@ -287,20 +240,4 @@ def _is_written(use: ast.AST) -> bool:
     above = parent(use)
     if isinstance(above, ast.Subscript):
         return above.value is use and is_stored(above)
-    return isinstance(above, ast.Attribute) and above.attr in (
-        "update",
-        "extend",
-        "append",
-        "add",
-        "insert",
-        "setdefault",
-    )
-
-
-def _may_change(use: ast.AST) -> bool:
-    above = parent(use)
-    return (
-        _is_written(use)
-        or isinstance(above, ast.Call)
-        or (isinstance(above, ast.keyword) and bool(above.arg))
-    )
+    return isinstance(above, ast.Attribute) and above.attr in _WRITING_METHODS

@@ -9,21 +9,20 @@ from dataclasses import dataclass
 from functools import partial
 
 from tunefork._check.names import ANY, in_template
-from tunefork._check.program import Source
+from tunefork._check.program import Program, Source, source_of
 from tunefork._check.resolver import Resolver
 from tunefork._check.shapes import Items, Outside, Table, Values, subscript, texts
 from tunefork._check.syntax import Function, call_of, class_of, function_of, last_name, parent, scope_of
 
+TUNE_CALLBACKS = ("TuneReportCallback", "TuneReportCheckpointCallback")
 # The arguments that hold names, with their positions.
 _WATCHERS = {
     "ModelCheckpoint": {"filename": 1, "monitor": 2},
     "EarlyStopping": {"monitor": 0},
     "ReduceLROnPlateau": {"monitor": 1},
-    "TuneReportCallback": {"metrics": 0},
-    "TuneReportCheckpointCallback": {"metrics": 0},
+    **{name: {"metrics": 0} for name in TUNE_CALLBACKS},
     "PyTorchLightningPruningCallback": {"monitor": 1},
 }
-_HINT = re.compile("|".join(["monitor", "filename", *_WATCHERS]))
 _OURS = re.compile(r"lightning|^tunefork\.", re.I)
 _SCHEDULER_KEYS = ("scheduler", "lr_scheduler")
 
@@ -35,7 +34,8 @@ class Monitor:
     """"monitor", "filename" or "metrics"."""
     node: ast.expr
     """Where the name is written."""
-    maker: ast.AST
+    maker: ast.expr
+    """The call or dict that the name is given to."""
     values: Callable[[Resolver], Values]
 
     def wanted(self, resolver: Resolver) -> list[tuple[str, ...]]:
@@ -60,7 +60,7 @@ class Monitor:
     def _takes_each(self, resolver: Resolver) -> bool:
         if isinstance(self.node, ast.IfExp):
             return isinstance(self.node.body, ast.Constant) and isinstance(self.node.orelse, ast.Constant)
-        bindings = resolver.bindings(self.node) if isinstance(self.node, ast.Name) else []
+        bindings = source_of(self.node).index.bound_at(self.node) if isinstance(self.node, ast.Name) else []
         if len(bindings) != 1:
             return False
         function = scope_of(bindings[0])
@@ -70,11 +70,12 @@ class Monitor:
 
 
 def monitors_in(resolver: Resolver, source: Source) -> Iterator[Monitor]:
-    if not _HINT.search(source.text):
+    makers = [*_WATCHERS, *_subclass_names(resolver.program)]
+    if not any(word in source.text for word in ("monitor", "filename", *makers)):
         return
     index = source.index
     calls = dict.fromkeys(call for nodes in index.mentions.values() for call in map(call_of, nodes) if call)
-    named = {node for name in _WATCHERS for node in index.mentions.get(name, [])}
+    named = {node for name in makers for node in index.mentions.get(name, [])}
     for call in calls:
         keywords = {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
         if last_name(call) == "dict":
@@ -96,8 +97,13 @@ def monitors_in(resolver: Resolver, source: Source) -> Iterator[Monitor]:
             yield _scheduler(statement.value, store)
 
 
-def _scheduler(node: ast.expr, maker: ast.AST) -> Monitor:
-    return Monitor("the learning-rate scheduler", "monitor", node, maker, lambda r: r.value(node, {}))
+def _subclass_names(program: Program) -> list[str]:
+    above = (parent(node) for name in _WATCHERS for node in program.mentions(name))
+    return [node.name for node in above if isinstance(node, ast.ClassDef)]
+
+
+def _scheduler(node: ast.expr, maker: ast.expr) -> Monitor:
+    return Monitor("the learning-rate scheduler", "monitor", node, maker, lambda r: r.value(node))
 
 
 def _in_scheduler_dict(resolver: Resolver, node: ast.expr, held: dict[str, ast.expr]) -> Iterator[Monitor]:
@@ -105,7 +111,7 @@ def _in_scheduler_dict(resolver: Resolver, node: ast.expr, held: dict[str, ast.e
         return
     function = function_of(node)
     keys = [key for key in _SCHEDULER_KEYS if key in held]
-    schedulers = [value for key in keys for value in resolver.value(held[key], {})]
+    schedulers = [value for key in keys for value in resolver.value(held[key])]
     for _ in _SCHEDULER_KEYS:
         schedulers = [
             inner
@@ -130,16 +136,16 @@ def _in_scheduler_dict(resolver: Resolver, node: ast.expr, held: dict[str, ast.e
 
 def _in_call(resolver: Resolver, call: ast.Call, keywords: dict[str, ast.expr]) -> Iterator[Monitor]:
     cls = class_of(call)
-    callees = resolver.value(call.func, {})
+    callees = resolver.value(call.func)
     if last_name(call) == "__init__":
         is_super = isinstance(call.func, ast.Attribute) and last_name(call.func.value) == "super"
-        callees = resolver.lineage(cls)[1:2] if cls and is_super else []
+        callees = resolver.classes.lineage(cls)[1:2] if cls and is_super else []
     watchers = set()
     for callee in callees:
-        inherits = isinstance(callee, ast.ClassDef) and not resolver.definitions(
-            resolver.ancestors(callee), "__init__"
-        )
-        for base in resolver.lineage(callee) if inherits and isinstance(callee, ast.ClassDef) else [callee]:
+        bases: Values = [callee]
+        if isinstance(callee, ast.ClassDef) and not resolver.classes.member(callee, "__init__"):
+            bases = resolver.classes.lineage(callee)
+        for base in bases:
             if isinstance(base, Outside) and base.name in _WATCHERS and _OURS.search(base.dotted):
                 watchers.add(base.name)
     for watcher in sorted(watchers):
@@ -157,5 +163,5 @@ def _in_call(resolver: Resolver, call: ast.Call, keywords: dict[str, ast.expr]) 
 
 def _argument(call: ast.Call, name: str, position: int, node: ast.expr | None, resolver: Resolver) -> Values:
     if node is None or node in call.args:
-        return resolver.argument(call, name, position, {})
-    return resolver.value(node, {})
+        return resolver.argument(call, name, position, ())
+    return resolver.value(node)

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from difflib import SequenceMatcher
 from itertools import product
 from math import prod
 
 ANY = "\0"
 _MOST_NAMES = 500
 _LONGEST_NAME = 1000
+_ADDED = re.compile(
+    r"lr(_\d+)?|training_iteration|iterations_since_restore|time_(total_s|this_iter_s|since_restore)"
+    r"|timestamp|config/.+"
+)
 
 
 def can_be(pattern: str, name: str) -> bool:
@@ -41,6 +46,21 @@ def is_logged(name: str, logged: Iterable[str]) -> bool:
     # ModelCheckpoint supplies the first two, and LearningRateMonitor the third.
     supplied = ("epoch", "step", f"lr-{ANY}")
     return any(can_be(pattern, name) or can_be(pattern, plain) for pattern in (*supplied, *logged))
+
+
+def is_misspelt(name: str, logged: Iterable[str]) -> bool:
+    """Whether one of the logged names differs from `name` by a separator, or a letter or two."""
+    wanted = _letters(name)
+    return any(SequenceMatcher(None, wanted, _letters(other)).ratio() >= 0.85 for other in logged)
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def is_added_to_results(name: str) -> bool:
+    """Whether the tuner, or a Tune callback, puts this in each result unasked."""
+    return _ADDED.fullmatch(name) is not None
 
 
 def in_template(filename: str) -> list[str]:

@@ -36,26 +36,29 @@ def read_notebook(data: bytes) -> Notebook:
     notebook = Notebook()
     if not language.lower().startswith("python"):
         return notebook
-    starts = [match.start() for match in re.finditer(r'(?<!\\)"source"\s*:', raw)]
+    starts = [match.end() for match in re.finditer(r'(?<!\\)"source"\s*:', raw)]
     offset, file_line = 0, 1
     for number, (kind, source) in enumerate(cells, 1):
         if kind != "code":
             continue
         lines = re.split(r"\r\n|\r|\n", source)
         cursor = max(offset, starts[number - 1] if len(starts) == len(cells) else 0)
+        end = starts[number] if number < len(starts) == len(cells) else len(raw)
         places = []
         for index, line in enumerate(lines, 1):
-            written = json.dumps(line, ensure_ascii=False)[1:-1]
-            found = raw.find(written, cursor)
-            if found >= 0:
-                file_line += raw.count("\n", offset, found)
-                offset, cursor = found, found + len(written)
-            places.append((file_line, f"cell {number}, line {index}"))
+            for escaped in (False, True):
+                written = json.dumps(line, ensure_ascii=escaped)[1:-1]
+                found = raw.find(written, cursor, end)
+                if found >= 0:
+                    file_line += raw.count("\n", offset, found)
+                    offset, cursor = found, found + len(written)
+                    break
+            places.append((file_line, f"cell {number}, line {index}: "))
         try:
             code = _python_in(lines)
         except Unreadable as error:
             file_place = places[min(error.line, len(places)) - 1][0]
-            notebook.problems.append(Unreadable(f"cell {number} {error}", file_place))
+            notebook.problems.append(Unreadable(f"cell {number} {error}", file_place, is_partial=True))
             notebook.unparsed += source
         else:
             notebook.lines += code

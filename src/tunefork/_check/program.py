@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 import os
+import re
 import sys
-from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 from importlib.util import decode_source
@@ -13,8 +13,9 @@ from pathlib import Path
 
 from tunefork._check.configs import Config
 from tunefork._check.files import YAML_SUFFIXES, Unreadable, read
+from tunefork._check.index import Index
 from tunefork._check.notebook import read_notebook
-from tunefork._check.syntax import Function, is_stored, link, outwards, parent, parse, scope_of
+from tunefork._check.syntax import outwards, parent, parse
 
 LIBRARIES = frozenset(
     {"lightning", "pytorch_lightning", "torch", "torchmetrics", "ray", "tunefork", "optuna"}
@@ -22,98 +23,62 @@ LIBRARIES = frozenset(
 """Packages whose classes are known to log nothing that a user would monitor."""
 
 
-class Index:
-    """Where each name is bound and used in one file."""
-
-    def __init__(self, tree: ast.Module) -> None:
-        self.tree = tree
-        self.bindings: dict[tuple[ast.AST, str], list[ast.AST]] = defaultdict(list)
-        self.mentions: dict[str, list[ast.Name | ast.Attribute]] = defaultdict(list)
-        self.classes: list[ast.ClassDef] = []
-        self.dicts: list[ast.Dict] = []
-        self.item_stores: list[ast.Subscript] = []
-        self.stars: list[ast.ImportFrom] = []
-        renamed: dict[str, str] = {}
-        shared: list[tuple[ast.AST, str]] = []
-        for node in link(tree):
-            above = parent(node)
-            if isinstance(node, ast.Name):
-                self.mentions[node.id].append(node)
-                if is_stored(node) and not (isinstance(above, ast.AnnAssign) and above.value is None):
-                    self._bind(node.id, node)
-            elif isinstance(node, ast.Attribute):
-                self.mentions[node.attr].append(node)
-            elif isinstance(node, ast.arg):
-                self._bind(node.arg, node)
-            elif isinstance(node, Function | ast.ClassDef):
-                self._bind(node.name, node)
-                if isinstance(node, ast.ClassDef):
-                    self.classes.append(node)
-            elif isinstance(node, ast.Dict):
-                self.dicts.append(node)
-            elif isinstance(node, ast.Subscript) and is_stored(node):
-                self.item_stores.append(node)
-            elif isinstance(node, ast.Global | ast.Nonlocal):
-                shared += [(node, name) for name in node.names]
-            elif isinstance(node, ast.alias):
-                if node.name == "*" and isinstance(above, ast.ImportFrom):
-                    self.stars.append(above)
-                self._bind(node.asname or node.name.partition(".")[0], node)
-                if node.asname:
-                    renamed[node.asname] = node.name
-        for alias, name in renamed.items():
-            if alias != name:
-                self.mentions[name] += self.mentions[alias]
-        for node, name in shared:
-            outer = tree if isinstance(node, ast.Global) else scope_of(scope_of(node))
-            self.bindings[outer, name] += self.bindings.pop((scope_of(node), name), [])
-
-    def _bind(self, name: str, node: ast.AST) -> None:
-        self.bindings[scope_of(node), name].append(node)
-
-
 class Source:
     """A Python file or a notebook. One that can't be read is empty, and has `problems`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.problems: list[Unreadable] = []
+        self._problems: list[Unreadable] = []
         self.text = ""
-        self.unparsed = ""
+        self._unparsed = ""
+        self._is_checked = False
         self._places: list[tuple[int, str]] = []
         try:
             if path.suffix == ".ipynb":
                 notebook = read_notebook(read(path))
                 self.text, self._places = "\n".join(notebook.lines), notebook.places
-                self.problems, self.unparsed = notebook.problems, notebook.unparsed
+                self._problems, self._unparsed = notebook.problems, notebook.unparsed
             else:
                 self._decode(read(path))
         except Unreadable as error:
-            self.problems.append(error)
+            self._problems.append(error)
 
     def _decode(self, data: bytes) -> None:
         try:
             self.text = decode_source(data)
         except (SyntaxError, ValueError, LookupError) as error:
-            self.unparsed = data.replace(b"\0", b"").decode("latin-1")
+            self._unparsed = data.replace(b"\0", b"").decode("latin-1")
             raise Unreadable("not UTF-8 text, nor in an encoding that it declares") from error
 
-    def parsed(self) -> ast.Module:
+    def _parse(self) -> ast.Module:
+        self._is_checked = True
         try:
             return parse(self.text)
         except Unreadable as error:
-            self.problems.append(error)
-            self.text, self.unparsed = "", self.text
+            self._problems.append(error)
+            self.text, self._unparsed = "", self.text
             return parse("")
 
     @cached_property
     def index(self) -> Index:
-        tree = self.parsed()
+        tree = self._parse()
         tree._source = self  # type: ignore[attr-defined]
         return Index(tree)
 
+    @property
+    def problems(self) -> list[Unreadable]:
+        if not self._is_checked:
+            self._parse()
+        return self._problems
+
+    def hides(self, text: str) -> bool:
+        """Whether the text stands in code that does not parse."""
+        return (
+            (text in self.text or text in self._unparsed) and bool(self.problems) and text in self._unparsed
+        )
+
     def place(self, line: int) -> tuple[int, str]:
-        """The line in the file, and for a notebook the cell."""
+        """The line in the file, and for a notebook a prefix that names the cell."""
         return self._places[line - 1] if self._places else (line, "")
 
 
@@ -131,15 +96,41 @@ class Program:
         self._containing: dict[tuple[str, int], list[Source]] = {}
         self._found: dict[tuple[Path, str, int], Path | None] = {}
 
-    def containing(self, text: str) -> list[Source]:
+    def containing(self, words: str) -> list[Source]:
+        """The files in which the text stands, other than as the start of a longer word."""
         # Following an import can add a source.
-        key = text, len(self.sources)
+        key = words, len(self.sources)
         if key not in self._containing:
-            self._containing[key] = [source for source in self.sources.values() if text in source.text]
+            pattern = re.compile(re.escape(words) + r"\b")
+            self._containing[key] = [
+                source for source in self.sources.values() if pattern.search(source.text)
+            ]
         return self._containing[key]
 
     def mentions(self, name: str) -> list[ast.Name | ast.Attribute]:
         return [node for source in self.containing(name) for node in source.index.mentions.get(name, [])]
+
+    def attributes(self, name: str) -> list[ast.Attribute]:
+        """Each `something.name`. This parses far fewer files than `mentions`."""
+        nodes = (
+            node for source in self.containing(f".{name}") for node in source.index.mentions.get(name, [])
+        )
+        return [node for node in nodes if isinstance(node, ast.Attribute)]
+
+    def reached_from(self, start: Source) -> list[Source]:
+        """The file, and those of the project that it imports, directly or not."""
+        reached = [start]
+        for source in reached:
+            for alias in source.index.imports:
+                package, level = (
+                    getattr(parent(alias), "module", None) or "",
+                    getattr(parent(alias), "level", 0),
+                )
+                for dotted in (package, f"{package}.{alias.name}".lstrip(".")):
+                    module = self.find(source.path, dotted, level)
+                    if module and (found := self.source(module)) and found not in reached:
+                        reached.append(found)
+        return reached
 
     def source(self, module: Path) -> Source | None:
         """The code of a module, given as its file or its package's folder."""

@@ -7,6 +7,7 @@ from functools import partial
 
 from tunefork._check import formats
 from tunefork._check.calls import Calls
+from tunefork._check.hierarchy import Hierarchy, definitions
 from tunefork._check.names import ANY, joined
 from tunefork._check.program import Program
 from tunefork._check.shapes import (
@@ -21,42 +22,53 @@ from tunefork._check.shapes import (
     elements,
     entries,
     given,
+    once,
     subscript,
     texts,
     unknown,
 )
 from tunefork._check.syntax import Function, class_of, function_of, is_self
 
+# Answers are remembered by expression and frame, so frames must be few. Further out than this many
+# calls, a parameter stands for what any caller passes.
+_MOST_CALLS = 2
+# Past these, the answer is ANY. They bound the stack, and the time that generated code can take.
 _DEEPEST = 40
-_MOST_STEPS = 500
+_MOST_STEPS = 20_000
+_MOST_VALUES = 500
 _SAME_MODEL = ("to", "cuda", "cpu", "train", "eval", "float", "double", "half", "load_from_checkpoint")
 _SAME_CONTENTS = ("list", "tuple", "set", "sorted", "reversed", "copy.copy", "copy.deepcopy", "torch.compile")
 
 
 class Resolver(Calls):
-    def __init__(self, program: Program, model: ast.ClassDef | None = None) -> None:
-        super().__init__(program, model)
-        self._open: set[tuple[ast.AST, int]] = set()
-        self._known: dict[ast.AST, Values] = {}
+    def __init__(
+        self, program: Program, classes: Hierarchy | None = None, model: ast.ClassDef | None = None
+    ) -> None:
+        # Each base class gets a resolver of its own, so that no limit reached elsewhere can hide it.
+        classes = classes or Hierarchy(program, lambda base: Resolver(program, self.classes).value(base))
+        super().__init__(program, classes, model)
+        self._known: dict[tuple[ast.AST, Frame], Values] = {}
+        self._depth = 0
         self._steps = 0
 
-    def value(self, node: ast.AST, frame: Frame) -> Values:
+    def value(self, node: ast.AST, frame: Frame = ()) -> Values:
         if isinstance(node, ast.Constant):
-            return [node.value if isinstance(node.value, str | int | float | None) else ANY]
-        if not frame and node in self._known:
-            return self._known[node]
-        key = node, id(frame) if frame else 0
-        self._steps = self._steps + 1 if self._open else 0
-        if key in self._open or len(self._open) > _DEEPEST or self._steps > _MOST_STEPS:
-            return [ANY]
-        self._open.add(key)
-        try:
-            values = list(dict.fromkeys(self._evaluate(node, frame))) or [ANY]
-        finally:
-            self._open.remove(key)
-        if not frame:
-            self._known[node] = values
-        return values
+            held = node.value
+            return [held if isinstance(held, str | None) or (isinstance(held, int) and held < 2**63) else ANY]
+        if (node, frame) not in self._known:
+            self._steps = self._steps + 1 if self._depth else 0
+            if self._depth > _DEEPEST or self._steps > _MOST_STEPS:
+                return [ANY]
+            # For a question that leads back here.
+            self._known[node, frame] = [ANY]
+            self._depth += 1
+            try:
+                values = list(dict.fromkeys(self._evaluate(node, frame)))
+            finally:
+                self._depth -= 1
+            if 0 < len(values) <= _MOST_VALUES:
+                self._known[node, frame] = values
+        return self._known[node, frame]
 
     def _evaluate(self, node: ast.AST, frame: Frame) -> Values:
         match node:
@@ -99,7 +111,7 @@ class Resolver(Calls):
                         pairs += entries(self.value(held, frame))
                     else:
                         pairs.append((self.lazy(label, frame), self.lazy(held, frame)))
-                return [Table(tuple(pairs))]
+                return [Table(tuple(dict.fromkeys(pairs)))]
             case ast.Call():
                 return self._call(node, frame)
         return [ANY]
@@ -109,7 +121,7 @@ class Resolver(Calls):
         values: Values = []
         for heir in self.selves(cls) if cls else []:
             initialisers = [
-                each for base in self.ancestors(heir) for each in self.definitions([base], "__init__")
+                each for base in self.classes.ancestors(heir) for each in definitions([base], "__init__")
             ]
             parameters = [
                 parameter
@@ -125,17 +137,17 @@ class Resolver(Calls):
         cls = class_of(node)
         values: Values = []
         for heir in self.selves(cls) if cls else []:
-            family = self.ancestors(heir)
+            family = self.classes.ancestors(heir)
             later = family[family.index(cls) + 1 :] if cls in family else []
-            values += [each if isinstance(each, Function) else ANY for each in self.definitions(later, name)]
+            values += [each if isinstance(each, Function) else ANY for each in definitions(later, name)]
         return values
 
     def _operation(self, left: Values, operator: ast.operator, right: Values) -> Values:
         if isinstance(operator, ast.BitOr):
-            return [Table(entries(left) + entries(right))]
+            return [Table(entries(left + right))]
         if isinstance(operator, ast.Add):
             if any(isinstance(value, Items) for value in (*left, *right)):
-                return [Items((partial(elements, left), partial(elements, right)))]
+                return [Items((once(partial(elements, left + right)),))]
             # Numbers would be summed, not joined.
             return [*joined([[v if isinstance(v, str) else ANY for v in side] for side in (left, right)])]
         if isinstance(operator, ast.Mod):
@@ -163,8 +175,13 @@ class Resolver(Calls):
         name = call.func.attr
         values: Values = []
         for owner in self.value(call.func.value, frame):
+            if owner is None:
+                continue
             if isinstance(owner, str) and owner != ANY:
                 values += self._string_method(owner, name, call, frame)
+            elif name == "clone" and any(keyword.arg == "prefix" for keyword in call.keywords):
+                # Only a metric collection takes this, wherever it came from.
+                values.append(self._collection(call, None, frame))
             elif isinstance(owner, Table):
                 values += self._table_method(owner, name, call, frame)
             elif isinstance(owner, Instance | ast.ClassDef) and name in _SAME_MODEL:
@@ -181,21 +198,29 @@ class Resolver(Calls):
         if isinstance(callee, ast.ClassDef):
             return [Instance(callee)]
         if isinstance(callee, Function):
-            return self.returned(callee, self.entered(call, callee, frame))
+            return self.returned(callee, (*frame, (call, callee))[-_MOST_CALLS:])
         if isinstance(callee, Table) and callee.is_metrics:
-            return [callee]
+            return [Table(callee.entries)]
         if not isinstance(callee, Outside) or callee.call:
             return [ANY]
         first = self.lazy(call.args[0], frame) if call.args else given([Items(())])
         if callee.dotted in ("dict", "collections.OrderedDict"):
             return [Table(tuple(self.merged(call, frame)))]
+        if callee.dotted == "getattr" and len(call.args) > 1:
+            names = texts(self.value(call.args[1], frame))
+            found = [
+                [ANY] if ANY in name else self.attribute(owner, name) for owner in first() for name in names
+            ]
+            return [v for values in (*found, *(self.value(a, frame) for a in call.args[2:])) for v in values]
+        if callee.dotted == "dataclasses.field":
+            return self.argument(call, "default", None, frame)
         if callee.dotted == "str":
             return [*texts(first())]
         if callee.dotted in _SAME_CONTENTS:
             same = "." in callee.dotted
-            return first() if same else [Items((lambda: elements(first()),))]
+            return first() if same else [Items((once(lambda: elements(first())),))]
         if callee.dotted in ("zip", "enumerate"):
-            columns: list[Lazy] = [partial(elements, self.value(each, frame)) for each in call.args]
+            columns: list[Lazy] = [once(partial(elements, self.value(each, frame))) for each in call.args]
             row = Items(tuple(columns if callee.dotted == "zip" else [unknown, *columns]), ordered=True)
             return [Items((given([row]),))]
         if callee.package == "torchmetrics" and callee.name == "MetricCollection":
@@ -217,7 +242,9 @@ class Resolver(Calls):
             return subscript([table], self.value(call.args[0], frame)) + fallback
         if table.is_metrics and name == "clone":
             return [self._collection(call, 0, frame)]
-        return [table if name == "copy" or (table.is_metrics and name in ("compute", "to")) else ANY]
+        if table.is_metrics and name in ("compute", "forward"):
+            return [Table(table.entries)]
+        return [table if name == "copy" or (table.is_metrics and name == "to") else ANY]
 
     def _string_method(self, text: str, name: str, call: ast.Call, frame: Frame) -> Values:
         def field(key: str | int) -> Values:

@@ -8,18 +8,19 @@ and a module is its path. The contents of containers are worked out only when as
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 from tunefork._check.names import ANY
+from tunefork._check.syntax import Function
 
-Value: TypeAlias = "str | int | float | Path | ast.AST | Instance | Outside | Items | Table | None"
+Value: TypeAlias = "str | int | Path | ast.AST | Instance | Outside | Items | Table | None"
 Values: TypeAlias = "list[Value]"
 Lazy: TypeAlias = "Callable[[], Values]"
-Frame: TypeAlias = "Mapping[ast.AST, Lazy]"
-"""The arguments of the calls being followed, by parameter."""
+Frame: TypeAlias = "tuple[tuple[ast.Call, Function], ...]"
+"""The last few calls that were followed to reach an expression, each with the function that it runs."""
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,13 @@ class Instance:
     of: ast.ClassDef
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Outside:
     """Something from a package whose source is not read, or the result of calling it."""
 
     dotted: str
     call: ast.Call | None = None
-    frame: Frame | None = None
+    frame: Frame = ()
 
     @property
     def name(self) -> str:
@@ -65,6 +66,20 @@ def given(values: Values) -> Lazy:
     return lambda: values
 
 
+def once(work: Lazy) -> Lazy:
+    """Remembers the answer. A container may hold itself, so a question that leads back here gets `ANY`."""
+    answer: Values | None = None
+
+    def ask() -> Values:
+        nonlocal answer
+        if answer is None:
+            answer = [ANY]
+            answer = list(dict.fromkeys(work()))
+        return answer
+
+    return ask
+
+
 def texts(values: Iterable[Value]) -> list[str]:
     """The values as they would appear in an f-string."""
     shown = (str(value) if isinstance(value, str | int | None) else ANY for value in values)
@@ -76,7 +91,7 @@ def entries(values: Values) -> tuple[tuple[Lazy, Lazy], ...]:
     for value in values:
         if value is not None:
             found += value.entries if isinstance(value, Table) else [(unknown, unknown)]
-    return tuple(found)
+    return tuple(dict.fromkeys(found))
 
 
 def elements(values: Values) -> Values:
@@ -95,7 +110,7 @@ def subscript(values: Values, keys: Values) -> Values:
     for value in values:
         if isinstance(value, Items):
             index = keys[0] if len(keys) == 1 and value.ordered else None
-            if isinstance(index, int) and index < len(value.items):
+            if isinstance(index, int) and 0 <= index < len(value.items):
                 found += value.items[index]()
             else:
                 found += elements([value])
@@ -104,4 +119,4 @@ def subscript(values: Values, keys: Values) -> Values:
             for names, held in entries([value]):
                 if any(a == b or ANY in a or ANY in b for a in texts(names()) for b in wanted):
                     found += held()
-    return found
+    return list(dict.fromkeys(found))

@@ -11,6 +11,8 @@ from tunefork._check.files import Unreadable
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+# The parser makes one node of each of these kinds, and uses it everywhere.
+_SHARED = (ast.expr_context, ast.operator, ast.cmpop, ast.boolop, ast.unaryop)
 
 
 def parse(text: str) -> ast.Module:
@@ -33,7 +35,7 @@ def link(tree: ast.Module) -> list[ast.AST]:
     nodes: list[ast.AST] = [tree]
     for node in nodes:
         for child in ast.iter_child_nodes(node):
-            if not isinstance(child, ast.expr_context | ast.operator | ast.cmpop):
+            if not isinstance(child, _SHARED):
                 child._above = node  # type: ignore[attr-defined]
                 nodes.append(child)
     return nodes
@@ -107,9 +109,16 @@ def is_decorated(function: Function, *names: str) -> bool:
     return any(last_name(decorator) in names for decorator in function.decorator_list)
 
 
+def is_unconditional(node: ast.AST) -> bool:
+    """Whether this stands in a function that has no branches, so that every call reaches it."""
+    function = function_of(node)
+    branches = ast.If | ast.IfExp | ast.Match | ast.Try | ast.For | ast.While
+    return function is not None and not any(isinstance(each, branches) for each in ast.walk(function))
+
+
 def reaching(bindings: list[ast.AST], use: ast.AST) -> list[ast.AST]:
     """Those bindings of a name that can be in force at `use`, which is in the same scope."""
-    around = list(outwards(use))
+    around = set(outwards(use))
     reach: list[ast.AST] = []
     again: list[ast.AST] = []
     for binding in sorted(bindings, key=_start):
@@ -119,18 +128,21 @@ def reaching(bindings: list[ast.AST], use: ast.AST) -> list[ast.AST]:
         if _start(binding) > _start(use) or inside:
             if any(isinstance(node, ast.For | ast.While) and node in around for node in outwards(binding)):
                 again.append(binding)
-        elif statement in around or (
-            not isinstance(statement, ast.For) and any(node in around for node in _block(statement))
-        ):
+        elif statement in around or (not isinstance(statement, ast.For) and _share_block(statement, around)):
             reach = [binding]
         else:
             reach.append(binding)
     return reach + again or bindings
 
 
-def _block(statement: ast.stmt) -> list[ast.stmt]:
-    blocks = (getattr(parent(statement), field, []) for field in ("body", "orelse", "finalbody"))
-    return next((block for block in blocks if statement in block), [])
+def _share_block(statement: ast.stmt, around: set[ast.AST]) -> bool:
+    """Whether one of the nodes is in the same `body` or `else` as the statement."""
+    above = parent(statement)
+    sibling = next((node for node in around if parent(node) is above), None)
+    if sibling is None:
+        return False
+    others = [getattr(above, field, []) for field in ("handlers", "orelse", "finalbody")]
+    return isinstance(sibling, ast.stmt) and all((statement in each) == (sibling in each) for each in others)
 
 
 def _start(node: ast.AST) -> tuple[int, int]:
