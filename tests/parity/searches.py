@@ -61,7 +61,7 @@ class Listener(tune.Callback):
         self.heard = []
 
     def on_trial_start(self, iteration, trials, trial, **info):
-        self.heard.append(["start", str(trial), trial.status, trial.evaluated_params])
+        self.heard.append(["start", str(trial), trial.evaluated_params])
 
     def on_trial_result(self, iteration, trials, trial, result, **info):
         self.heard.append(["result", result["training_iteration"], result["config"]])

@@ -10,6 +10,7 @@ from tunefork._core.rules import Rules
 from tunefork._errors import MissingExtraError, OptionError
 from tunefork._executors.simulated import Step
 from tunefork._runner.simulation import simulate
+from tunefork._store.journal import JOURNAL
 from tunefork.tune.search import ConcurrencyLimiter
 from tunefork.tune.search.optuna import OptunaSearch
 
@@ -183,6 +184,7 @@ def test_a_study_in_a_database_gets_each_trial_once_across_a_resume(tmp_path):
     stored = optuna.load_study(study_name="optuna", storage=options["storage"]).trials
     assert [trial.params["x"] for trial in stored] == [1.0, *drawn]
     assert len(set(drawn)) == 4
+    assert "study.db" not in (tmp_path / "run" / JOURNAL).read_text(), "a URL may hold a password"
     assert stored[1].intermediate_values == {1: stored[1].value}
 
 

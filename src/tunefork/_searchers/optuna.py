@@ -66,6 +66,8 @@ class OptunaSearch(Searcher):
         self._study_name, self._storage = study_name or "optuna", storage
         self._tuner: tuple[str | None, str | None, Config] = (None, None, {})
         self._study: optuna.Study | None = None
+        self._in_step = True
+        """Whether, in a resumed run, the sampler has so far repeated the recorded configs."""
 
     @property
     def study(self) -> optuna.Study:
@@ -211,7 +213,7 @@ class OptunaSearch(Searcher):
                 'OptunaSearch needs a metric, and a mode ("min" or "max") for each. Pass metric= and mode= to '
                 "TuneConfig (or tune.run), or to OptunaSearch."
             )
-        return metrics, modes
+        return list(map(str, metrics)), list(map(str, modes))
 
     def _checked_space(self) -> Space:
         own, general = self._own_space, with_domains(self._tuner[2])

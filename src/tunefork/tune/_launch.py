@@ -156,6 +156,9 @@ def _described(part: Any) -> dict[str, Any]:
     code = getattr(type(part).__init__, "__code__", None)
     names = code.co_varnames[1 : code.co_argcount] if code else ()
     arguments = {**dict(zip(names, args, strict=False)), **kwargs}
+    if isinstance(arguments.get("storage"), str):
+        # Journals and reports get passed around, and a database's URL may hold its password.
+        arguments["storage"] = arguments["storage"].partition("://")[0] + "://…"
     return {"name": type(part).__name__, "arguments": to_plain(arguments, stable=True)}
 
 
