@@ -188,3 +188,36 @@ def test_scheduler_can_be_used_again():
 def test_bad_argument_is_named(arguments, named):
     with pytest.raises(tune.TuneError, match=named):
         AutoScheduler(**arguments)
+
+
+def test_works_with_optuna_as_the_searcher():
+    from tunefork.tune.search.optuna import OptunaSearch
+
+    run = search(searcher=OptunaSearch(), workers=2)
+    assert min(run.state.trials.values(), key=lambda trial: trial.config["x"]).step == 50
+    assert len(run.state.by_status["TERMINATED"]) == 40
+
+
+def test_pausing_ends_once_a_trial_ignores_its_checkpoint(run_script):
+    done = run_script(
+        """
+        from tunefork import tune
+
+        def train(config):
+            for epoch in range(1, 100):
+                tune.report({"loss": config["x"] + 1 / epoch}, checkpoint=tune.Checkpoint.from_dict({"a": 1}))
+
+        found = tune.run(
+            train,
+            config={"x": tune.grid_search([5, 6, 4, 3, 2])},
+            metric="loss",
+            mode="min",
+            scheduler=tune.schedulers.AutoScheduler(8),
+            max_concurrent_trials=1,
+            storage_path="runs",
+            verbose=0,
+        )
+        print([trial.last_result["iterations_since_restore"] for trial in found.trials[2:]])
+        """
+    )
+    assert "[8, 8, 8]" in done.stdout

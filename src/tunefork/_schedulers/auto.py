@@ -44,6 +44,11 @@ class _Rung:
     def factor(self) -> float:
         return _FACTORS[min(self.number, len(_FACTORS) - 1)]
 
+    @property
+    def turns(self) -> float:
+        """How many trials may have passed by now."""
+        return self.arrived // self.factor
+
 
 @dataclass(eq=False)
 class _Progress:
@@ -173,14 +178,15 @@ class AutoScheduler(Scheduler):
             self._progress.pop(trial, None)
 
     def on_free_slot(self, can_add: bool) -> Mapping[str, Decision]:
-        queues = [(rung, queue) for rung in self._rungs if (queue := self._queue(rung))]
-        if dropped := self._dropped(queues):
+        if dropped := self._dropped():
             return dropped
-        for rung, (first, *_) in reversed(queues):
-            # A trial that is still coming down keeps its turn.
-            if first.status == "PAUSED" and self._has_turn(rung, rung.waiting[first], rung.passed):
-                return {first.trial_id: Continue()}
-        return {} if can_add else self._wind_down(queues)
+        for rung in reversed(self._rungs):
+            if rung.passed < rung.turns or rung is self._rungs[-1]:
+                for first in self._queue(rung)[:1]:
+                    # A trial that is still coming down keeps its turn.
+                    if first.status == "PAUSED" and self._has_turn(rung, rung.waiting[first], rung.passed):
+                        return {first.trial_id: Continue()}
+        return {} if can_add else self._wind_down()
 
     def _add_score(self, progress: _Progress, step: float, score: float) -> None:
         if not progress.curve:
@@ -213,22 +219,22 @@ class AutoScheduler(Scheduler):
         trials = [trial for trial in rung.waiting if trial.status == "PAUSED" or trial.decision is not None]
         return sorted(trials, key=lambda trial: -self._forecast(rung.waiting[trial]))
 
-    def _dropped(self, queues: list[tuple[_Rung, list[Trial]]]) -> dict[str, Decision]:
-        stops: dict[str, Decision] = {}
-        for rung, queue in queues:
-            for place, trial in enumerate(queue):
-                outlook = rung.waiting[trial]
-                if trial.status != "PAUSED":
-                    continue
-                if self._hopeless(rung, outlook):
-                    stops[trial.trial_id] = _out_of_reach(outlook)
-                elif place >= _MOST_WAITING and self._progress[trial] is not self._leader:
-                    stops[trial.trial_id] = _below_cut(outlook)
-        return stops
+    def _dropped(self) -> dict[str, Decision]:
+        stops: dict[Trial, Decision] = {}
+        for rung in self._rungs:
+            if len(rung.waiting) > _MOST_WAITING:
+                for trial in self._queue(rung)[_MOST_WAITING:]:
+                    if self._progress[trial] is not self._leader:
+                        stops[trial] = _below_cut(rung.waiting[trial])
+            if rung.number >= _FIRST_STRICT_RUNG:
+                for trial, outlook in rung.waiting.items():
+                    if self._hopeless(rung, outlook):
+                        stops[trial] = _out_of_reach(outlook)
+        return {trial.trial_id: stop for trial, stop in stops.items() if trial.status == "PAUSED"}
 
-    def _wind_down(self, queues: list[tuple[_Rung, list[Trial]]]) -> dict[str, Decision]:
+    def _wind_down(self) -> dict[str, Decision]:
         """No new trial will earn the waiting ones a turn: judge them as they stand, low rungs first."""
-        paused = [(rung, trial) for rung, queue in queues for trial in queue if trial.status == "PAUSED"]
+        paused = [(rung, t) for rung in self._rungs for t in self._queue(rung) if t.status == "PAUSED"]
         for rung, trial in paused:
             if self._makes_cut(rung, rung.waiting[trial]):
                 return {trial.trial_id: Continue()}
@@ -252,7 +258,7 @@ class AutoScheduler(Scheduler):
         return all(self._forecast(other) <= forecast for other in rung.waiting.values())
 
     def _has_turn(self, rung: _Rung, outlook: Outlook, passed: int) -> bool:
-        if passed < rung.arrived // rung.factor:
+        if passed < rung.turns:
             return True
         # At the last rung a forecast is sure enough for a likely new best to go ahead of its turn.
         return rung is self._rungs[-1] and rung.number > 0 and self._forecast(outlook) >= self._best
