@@ -73,7 +73,9 @@ def test_rank_that_crashes_fails_the_trial_with_its_traceback(run, case):
 
 def test_rank_that_dies_without_a_word_fails_the_trial(run):
     trial = run.trials["ddp_fork killed"]
-    assert trial.error and len(trial.rows) == 1
+    # Either the surviving rank notices first, or the process that launched both.
+    assert "ended with no traceback" in trial.error or "exit code 9" in trial.error
+    assert len(trial.rows) == 1
 
 
 def test_mutated_rate_reaches_every_rank(run):

@@ -11,9 +11,13 @@ from tunefork._worker import session
 class MonitorError(TuneError, RuntimeError):
     """Something monitors a name that is not logged."""
 
+    __module__ = "tunefork.lightning"
+
 
 class MonitorWarning(UserWarning):
     """A monitor or a learning-rate scheduler probably doesn't do what was meant."""
+
+    __module__ = "tunefork.lightning"
 
 
 def warn(text: str) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tunefork._errors import OptionError, did_you_mean, listed
+from tunefork._errors import OptionError, TuneError, did_you_mean, listed
 from tunefork._worker import session
 from tunefork.lightning._base import Callback, after, wrap
 from tunefork.lightning._faults import warn
@@ -17,6 +18,7 @@ from tunefork.lightning._resume import Resumption
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
+_PEER_LOST = re.compile(r"gloo.*Connection (reset|closed) by peer")
 _HOOKS = [
     name.removeprefix("on_")
     for name in dir(Callback)
@@ -186,8 +188,17 @@ def _failing_the_trial(trial: session.Session, run: Callable[[], Any]) -> Any:
     try:
         return run()
     except Exception as error:
-        trial.fail(error)
+        trial.fail(_lost_rank(error) if _PEER_LOST.search(str(error)) else error)
         raise
+
+
+def _lost_rank(error: Exception) -> TuneError:
+    lost = TuneError(
+        "Another rank's process ended with no traceback. It may have been killed for lack of memory, or have "
+        "crashed in native code: see the trial's stderr file."
+    )
+    lost.__cause__ = error
+    return lost
 
 
 def _learning_rates(trainer: Trainer) -> dict[str, float]:
