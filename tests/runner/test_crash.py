@@ -27,6 +27,7 @@ from tunefork.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 from tunefork.tune.search import BasicVariantGenerator
 
 STEPS = 5
+ALL = Keep()
 REPEATABLE = ("training_iteration", "score", "weights", "checkpoint_dir_name", "time_total_s", "done")
 
 
@@ -39,7 +40,7 @@ def no_waiting_for_the_disk(monkeypatch):
 class Search:
     scheduler: str
     on_demand: bool = False
-    keep: Keep = Keep()
+    keep: Keep = ALL
     workers: int = 1
     flaky: bool = False
 
@@ -201,7 +202,7 @@ def crashes(search, tmp_path):
 
 
 def named(search):
-    traits = {"on-demand": search.on_demand, "retention": search.keep != Keep(), "flaky": search.flaky}
+    traits = {"on-demand": search.on_demand, "retention": search.keep != ALL, "flaky": search.flaky}
     return "-".join([search.scheduler, *(name for name, held in traits.items() if held)])
 
 

@@ -69,14 +69,19 @@ class Retention:
                 surplus += spare
                 if len(spare) == len(extra):
                     del self._crowded[trial.trial_id]
-        if keep.total and (excess := len(self._live) - len(surplus) - keep.total) > 0:
+        if keep.total and len(self._live) - len(surplus) > keep.total:
+            # One that is only needed for now comes on top of the total, or it would push out a better one.
             by = (keep.score, keep.mode) if keep.score else self._objective
-            spare = [saved for saved in self._live if self._is_spare(saved) and saved not in surplus]
-            surplus += sorted(spare, key=lambda saved: self._rank(saved, *by))[:excess]
+            left = self._live.keys() - surplus
+            ranked = sorted(left, key=lambda saved: (self._is_best(saved), self._rank(saved, *by)))
+            surplus += filter(self._is_spare, ranked[: -keep.total])
         return surplus
 
+    def _is_best(self, saved: Saved) -> bool:
+        return saved is self._best_final or saved in self._best.values()
+
     def _is_spare(self, saved: Saved) -> bool:
-        if saved.users or saved is self._best_final or saved in self._best.values():
+        if saved.users or self._is_best(saved):
             return False
         trial = saved.attempt.trial
         waiting = self._groups.get(trial.group or "", {}).get(trial.trial_id)

@@ -37,7 +37,7 @@ _BUILT_IN_HOMES = ("schedulers", "search", "stopper", "schedulers.pb2", "search.
 _NOT_STORED = ("name", "storage_path", "local_dir", "sync_config", "progress_reporter")
 _GROUPS = {"failure_config": FailureConfig, "checkpoint_config": CheckpointConfig}
 _SNAPSHOT_SHARE = 0.05
-_SNAPSHOT_FREE_SECONDS = 0.01
+_SNAPSHOT_FREE_SECONDS = 0.05
 
 
 def stored_settings(trainable: Bound, space: Config, tune: TuneConfig, run: RunConfig) -> bytes:
@@ -145,13 +145,14 @@ class Snapshots(Observer):
         self._folder, self._callbacks = folder, callbacks
         self._searcher = None if pickling.is_built_in(searcher) else searcher
         self.needed = bool(self._searcher or callbacks)
-        self._not_before = 0.0
+        self._due, self._not_before = False, 0.0
 
     def on_event(self, event: events.Event, row: Row | None) -> None:
-        if (
-            isinstance(event, (events.TrialCreated, events.AttemptEnded))
-            and time.monotonic() >= self._not_before
-        ):
+        self._due |= isinstance(event, (events.TrialCreated, events.AttemptEnded))
+        self.on_tick(0.0)
+
+    def on_tick(self, now: float) -> None:
+        if self._due and time.monotonic() >= self._not_before:
             self._take()
 
     def on_end(self, ending: Ending, now: float) -> None:
@@ -159,7 +160,8 @@ class Snapshots(Observer):
             self._take()
 
     def _take(self) -> None:
-        started = time.monotonic()
+        # In CPU time: a slow disk or a busy machine is no reason to fall behind.
+        self._due, started = False, time.thread_time()
         states = [callback.get_state() for callback in self._callbacks]
         try:
             searcher = self._searcher and pickling.dumps(self._searcher, live=True)
@@ -173,5 +175,5 @@ class Snapshots(Observer):
                 files.replace(self._folder.path / _PROGRESS, snapshot, sync=True)
             except OSError as error:
                 raise StorageError(str(error)) from error
-        cost = time.monotonic() - started
-        self._not_before = started + cost / _SNAPSHOT_SHARE if cost > _SNAPSHOT_FREE_SECONDS else 0.0
+        cost = time.thread_time() - started
+        self._not_before = time.monotonic() + cost / _SNAPSHOT_SHARE if cost > _SNAPSHOT_FREE_SECONDS else 0.0

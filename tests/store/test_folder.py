@@ -1,0 +1,118 @@
+"""A folder that was damaged or tampered with between two drivers."""
+
+import csv
+import json
+import shutil
+
+import pytest
+
+import tunefork
+from tunefork._core.rules import Keep, Rules
+from tunefork._errors import FolderError
+from tunefork._executors.simulated import SimulatedExecutor, Step
+from tunefork._runner.loop import Runner
+from tunefork._runner.resuming import resume
+from tunefork._runner.simulation import simulated_engine
+from tunefork._store.folder import Folder
+from tunefork._store.journal import JOURNAL
+from tunefork._views.progress import Progress
+from tunefork._views.progress_table import Layout
+from tunefork._worker.protocol import Resources
+from tunefork.tune.schedulers import FIFOScheduler
+from tunefork.tune.search import BasicVariantGenerator
+
+
+def drive(path, steps=8, until=None, seconds=60.0, every=1, keep=None):
+    """One trial, interrupted after step `until`. Gives the step that each attempt started from."""
+    starts = []
+
+    def program(config, weights):
+        starts.append(weights or 0)
+        for step in range(starts[-1] + 1, steps + 1):
+            if until and step > until:
+                runner.interrupt("SIGINT")
+            late = {"late": {"key": step}} if step == steps else {}
+            yield Step({"step": step, **late}, seconds, None if step % every else step)
+
+    engine = simulated_engine(
+        Rules(space={}, searcher=BasicVariantGenerator(), scheduler=FIFOScheduler(), keep=Keep(keep))
+    )
+    executor, folder = SimulatedExecutor(program), Folder(path, engine.state, ())
+    try:
+        if (path / JOURNAL).exists():
+            resume(engine, folder, executor.now)
+        else:
+            folder.create({})
+            engine.begin(executor.now())
+        runner = Runner(engine, folder, executor, Resources(), [Progress(path, Layout(), 0)], tick=30)
+        runner.run()
+    finally:
+        folder.close()
+    return starts
+
+
+def steps_in_every_table(path):
+    [trial] = tunefork.load(path).trials
+    steps = [row["step"] for row in trial.rows()]
+    assert [
+        json.loads(line)["step"] for line in (trial.folder / "result.json").read_text().splitlines()
+    ] == steps
+    table = list(csv.DictReader((trial.folder / "progress.csv").read_text().splitlines()))
+    assert [int(row["step"]) for row in table] == steps and table[-1]["late/key"] == str(steps[-1])
+    return steps
+
+
+def spoil(path, step, junk):
+    """Overwrite the start of a result's line, and drop the lines of the orderly ending."""
+    lines = (path / JOURNAL).read_bytes().splitlines(keepends=True)[:-2]
+    lines[3 + step] = junk + lines[3 + step][len(junk) :]
+    (path / JOURNAL).write_bytes(b"".join(lines))
+    return lines
+
+
+def contents(path):
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("junk", [b"junk", bytes(30)], ids=["text", "zeros"])
+def test_damage_with_work_after_it_is_refused_until_the_advice_is_followed(tmp_path, junk):
+    drive(tmp_path, until=6)
+    lines = spoil(tmp_path, 3, junk)
+    before = contents(tmp_path)
+    with pytest.raises(FolderError, match=r"line 7 \(byte \d+\), is damaged.*first 6 lines"):
+        drive(tmp_path)
+    assert contents(tmp_path) == before
+    (tmp_path / JOURNAL).write_bytes(b"".join(lines[:6]))
+    assert drive(tmp_path) == [2]
+    assert steps_in_every_table(tmp_path) == list(range(1, 9))
+
+
+def test_zeros_from_a_power_cut_are_set_aside_with_a_warning(tmp_path, capsys):
+    drive(tmp_path, until=6, seconds=0.01)
+    lines = spoil(tmp_path, 5, bytes(30))
+    assert drive(tmp_path) == [4]
+    [aside] = tmp_path.glob("journal.damaged-*")
+    assert aside.read_bytes() == b"".join(lines[8:])
+    assert aside.name in capsys.readouterr().err
+    assert steps_in_every_table(tmp_path) == list(range(1, 9))
+
+
+def test_a_missing_checkpoint_is_named_and_an_earlier_one_is_used(tmp_path, capsys):
+    drive(tmp_path, until=5)
+    shutil.rmtree(tmp_path / "sim_00000" / "checkpoint_000004")
+    assert drive(tmp_path, keep=1) == [4]
+    assert "sim_00000/checkpoint_000004 is missing" in capsys.readouterr().err
+    assert steps_in_every_table(tmp_path) == list(range(1, 9))
+
+
+def test_a_deleted_trial_folder_is_rebuilt_from_the_journal(tmp_path):
+    drive(tmp_path, until=5)
+    shutil.rmtree(tmp_path / "sim_00000")
+    assert drive(tmp_path) == [0]
+    assert steps_in_every_table(tmp_path) == list(range(1, 9))
+
+
+def test_a_long_history_is_rewritten_whole(tmp_path):
+    drive(tmp_path, steps=4500, until=4400, seconds=0.01, every=2100)
+    assert drive(tmp_path, steps=4500, seconds=0.01, every=2100) == [4200]
+    assert steps_in_every_table(tmp_path) == list(range(1, 4501))
