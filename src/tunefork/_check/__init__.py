@@ -56,29 +56,28 @@ def check(paths: Sequence[Path], exclude: Sequence[str] = ()) -> Outcome:
     if not seen and not outcome.skipped:
         raise OptionError(f"there is no Python file, notebook or YAML file in {', '.join(map(str, paths))}.")
     for root, shown in targets.items():
-        models = Models(Program(context[root]))
-        # All findings first: a file that they needed is then not parsed again to learn whether it parses.
-        too_deep = [path for path in shown if not _add_findings(models, path, str(shown[path]), outcome)]
-        for absolute, path in shown.items():
-            problems = _problems(models.program, absolute, named=path in paths)
-            if absolute in too_deep:
-                problems = [files.Unreadable("nested too deeply")]
-            outcome.skipped += [Skipped(str(path), problem.line, str(problem)) for problem in problems]
-            outcome.files += all(problem.is_partial for problem in problems)
+        _check_project(Models(Program(context[root])), shown, set(paths), outcome)
     return outcome
 
 
-def _add_findings(models: Models, path: Path, shown: str, outcome: Outcome) -> bool:
-    try:
-        if path in models.program.configs:
-            findings = list(in_config(models, models.program.configs[path], shown))
-        else:
-            findings = list(in_source(models, models.program.sources[path], shown))
-    except RecursionError:
-        return False
-    unique = {(finding.line, finding.message): finding for finding in findings}
-    outcome.findings += [unique[key] for key in sorted(unique)]
-    return True
+def _check_project(models: Models, shown: dict[Path, Path], named: set[Path], outcome: Outcome) -> None:
+    program = models.program
+    failures: dict[Path, list[files.Unreadable]] = {}
+    for path in shown:
+        try:
+            if path in program.configs:
+                findings = list(in_config(models, program.configs[path], str(shown[path])))
+            else:
+                findings = list(in_source(models, program.sources[path], str(shown[path])))
+        except RecursionError:
+            findings, failures[path] = [], [files.Unreadable("nested too deeply")]
+        unique = {(finding.line, finding.message): finding for finding in findings}
+        outcome.findings += [unique[key] for key in sorted(unique)]
+    # Last, so that no file is parsed once to learn whether it parses, and again for what it holds.
+    for path in shown:
+        problems = failures.get(path) or _problems(program, path, shown[path] in named)
+        outcome.skipped += [Skipped(str(shown[path]), problem.line, str(problem)) for problem in problems]
+        outcome.files += all(problem.is_partial for problem in problems)
 
 
 def _problems(program: Program, path: Path, named: bool) -> list[files.Unreadable]:

@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from tunefork._check.configs import Config
+from tunefork._check.fits import Fit, fits_in
 from tunefork._check.logs import is_foreign, logged_by, logged_from_outside, rate_names
 from tunefork._check.monitors import Monitor
 from tunefork._check.names import ANY, is_logged, is_misspelt
 from tunefork._check.program import Program, Source, source_of
 from tunefork._check.resolver import Resolver
-from tunefork._check.shapes import Instance, Outside, Value, Values, elements
-from tunefork._check.syntax import Function, call_of, class_of, is_decorated, is_unconditional, last_name
+from tunefork._check.shapes import Outside, Value, Values, classes_in
+from tunefork._check.syntax import Function, class_of, is_decorated, is_unconditional
 
 _STEPS = ("training_step", "validation_step")
-
-
-@dataclass(frozen=True)
-class _Fit:
-    source: Source
-    models: Values
-    callbacks: Values
 
 
 @dataclass(frozen=True)
@@ -52,21 +45,21 @@ class Models:
         groups = monitor.wanted(self.resolver)
         if not groups:
             return []
-        watched = self.around(monitor.maker)
+        watched = self.around(monitor.maker, makes_one=len(groups) == 1)
         return [(group, watched) for group in groups]
 
-    def around(self, maker: ast.AST) -> Watched:
-        """For a callback that is made outside a model: what is fitted with it, or else in its file."""
+    def around(self, maker: ast.AST, makes_one: bool = True) -> Watched:
+        """For a callback that is made outside a model: what is fitted with it, or else in its file.
+
+        A call that makes several callbacks is not tied to the fits that are seen: others may get the rest.
+        """
         source = source_of(maker)
-        fits = [
-            fit
-            for fit in self._fits
-            if any(isinstance(c, Outside) and c.call is maker for c in fit.callbacks)
-        ] or [fit for fit in self._fits if fit.source is source]
+        fits = [fit for fit in self._fits if makes_one and fit.uses(maker)]
+        fits = fits or [fit for fit in self._fits if fit.source is source]
         models = [model for fit in fits for model in fit.models]
         if any(map(self._is_foreign, (*models, *(c for fit in fits for c in fit.callbacks)))):
             return _UNRESOLVED
-        classes = _classes_in(models)
+        classes = classes_in(models)
         if not models or len(classes) < len(models):
             local = [each for each in source.index.classes if self._is_model(each)]
             if not local or self._is_imported(source):
@@ -78,7 +71,7 @@ class Models:
         models, callbacks = self._configured(config)
         if any(map(self._is_foreign, models + callbacks)):
             return _UNRESOLVED
-        classes = [cls for cls in _classes_in(models) if self._is_model(cls)]
+        classes = [cls for cls in classes_in(models) if self._is_model(cls)]
         return self._watched(classes, set()) if classes else self._whole_project
 
     def _in_model(self, monitor: Monitor, cls: ast.ClassDef) -> list[tuple[tuple[str, ...], Watched]]:
@@ -99,7 +92,7 @@ class Models:
         return found
 
     def _when_fitted(self, models: list[ast.ClassDef]) -> Watched:
-        fits = [fit for fit in self._fits if set(_classes_in(fit.models)) & set(models)]
+        fits = [fit for fit in self._fits if set(classes_in(fit.models)) & set(models)]
         callbacks = [callback for fit in fits for callback in fit.callbacks]
         if not any(map(self._is_complete, models)) or any(map(self._is_foreign, callbacks)):
             return _UNRESOLVED
@@ -149,34 +142,8 @@ class Models:
         return list(dict.fromkeys(heir for model in models for heir in self.classes.heirs(model)))
 
     @cached_property
-    def _fits(self) -> list[_Fit]:
-        resolver = self.resolver
-        fits = []
-        for node in self.program.attributes("fit"):
-            call = call_of(node)
-            if not call:
-                continue
-            trainers = [
-                t for t in resolver.value(node.value) if isinstance(t, Outside) and t.name == "Trainer"
-            ]
-            if trainers or "trainer" in last_name(node.value).lower():
-                lists = [
-                    v
-                    for t in trainers
-                    if t.call
-                    for v in resolver.argument(t.call, "callbacks", None, t.frame)
-                ]
-                callbacks = [
-                    c for v in lists for c in ([v] if isinstance(v, Outside | Instance) else elements([v]))
-                ]
-                fits.append(
-                    _Fit(source_of(call), resolver.argument(call, "model", 0, ()) or [ANY], callbacks)
-                )
-        for call in filter(None, map(call_of, self.program.mentions("LightningCLI"))):
-            models = resolver.argument(call, "model_class", 0, ())
-            heirs: Values = [heir for cls in _classes_in(models) for heir in self.classes.heirs(cls)]
-            fits.append(_Fit(source_of(call), [*models, *heirs] or [ANY], []))
-        return fits
+    def _fits(self) -> list[Fit]:
+        return list(fits_in(self.resolver))
 
     def _configured(self, config: Config) -> tuple[Values, Values]:
         """The models and the callbacks that a config names."""
@@ -218,7 +185,7 @@ class Models:
 
     def _is_foreign(self, value: Value) -> bool:
         """Whether this is a model or a callback that may log from code that is not read."""
-        for cls in _classes_in([value]):
+        for cls in classes_in([value]):
             return any(map(self._is_foreign, self.classes.outside(cls)))
         return isinstance(value, Outside) and is_foreign(value)
 
@@ -228,8 +195,3 @@ class Models:
         return stem == "__init__" or any(
             s is not source for form in forms for s in self.program.containing(form)
         )
-
-
-def _classes_in(values: Iterable[Value]) -> list[ast.ClassDef]:
-    classes = (value.of if isinstance(value, Instance) else value for value in values)
-    return [cls for cls in classes if isinstance(cls, ast.ClassDef)]

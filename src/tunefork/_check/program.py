@@ -93,6 +93,11 @@ class Program:
         every = dict.fromkeys(paths)
         self.configs = {path: Config(path) for path in every if path.suffix in YAML_SUFFIXES}
         self.sources = {path: Source(path) for path in every if path not in self.configs}
+        self._by_stem: dict[str, list[Path]] = {}
+        for path in self.sources:
+            if path.suffix == ".py":
+                self._by_stem.setdefault(path.stem, []).append(path)
+        self._code_folders = {folder for path in self.sources for folder in path.parents}
         self._containing: dict[tuple[str, int], list[Source]] = {}
         self._found: dict[tuple[Path, str, int], Path | None] = {}
 
@@ -159,17 +164,13 @@ class Program:
             if found and found != importer and (level or found.suffix == ".py" or self._holds_code(found)):
                 return found
         # The script may extend sys.path.
-        ending = (*parts[:-1], f"{parts[-1]}.py") if parts else ()
-        matches = [path for path in self.sources if path.parts[-len(parts) :] == ending and path != importer]
+        namesakes = self._by_stem.get(parts[-1], []) if parts else []
+        matches = [p for p in namesakes if p.parts[-len(parts) : -1] == tuple(parts[:-1]) and p != importer]
         loose = len(matches) == 1 and not _exists(matches[0].parents[len(parts) - 1] / "__init__.py")
         return matches[0] if loose and not level else None
 
     def _holds_code(self, folder: Path) -> bool:
-        return (
-            _exists(folder / "__init__.py")
-            or next(folder.glob("*.py"), None) is not None
-            or any(folder in path.parents for path in self.sources)
-        )
+        return folder in self._code_folders or next(folder.glob("*.py"), None) is not None
 
 
 def module_at(path: Path) -> Path | None:

@@ -86,6 +86,12 @@ def texts(values: Iterable[Value]) -> list[str]:
     return list(dict.fromkeys(shown)) or [ANY]
 
 
+def classes_in(values: Iterable[Value]) -> list[ast.ClassDef]:
+    """The project's classes among the values, and those of its instances."""
+    classes = (value.of if isinstance(value, Instance) else value for value in values)
+    return [cls for cls in classes if isinstance(cls, ast.ClassDef)]
+
+
 def entries(values: Values) -> tuple[tuple[Lazy, Lazy], ...]:
     found: list[tuple[Lazy, Lazy]] = []
     for value in values:

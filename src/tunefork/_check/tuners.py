@@ -33,16 +33,18 @@ def objectives_in(models: Models, source: Source) -> Iterator[Objective]:
     """Each `metric=` of a search whose trials report through a Tune callback."""
     if "metric" not in source.text or "tune" not in source.text:
         return
+    if not any(map(models.program.containing, TUNE_CALLBACKS)):
+        return
     resolver = models.resolver
     for name, parameter in _LAUNCHERS.items():
         for call in filter(None, map(call_of, source.index.mentions.get(name, []))):
             if not all(map(_is_tune, resolver.value(call.func))):
                 continue
-            trainables = _unwrapped(resolver, resolver.argument(call, parameter, 0, (), given([ANY])))
-            reported = _reported(models, source, trainables)
-            for who, node, names in _metrics(resolver, name, call, ()):
+            values = _unwrapped(resolver, resolver.argument(call, parameter, 0, (), given([ANY])))
+            trainables = [value for value in values if isinstance(value, Function)]
+            for who, node, names in _metrics(resolver, name, call, ()) if trainables == values else []:
                 if source_of(node) is source and not any(ANY in each for each in names):
-                    yield Objective(who, node, names, reported)
+                    yield Objective(who, node, names, _reported(models, source, trainables))
 
 
 def _is_tune(value: object) -> bool:
@@ -76,7 +78,7 @@ def _unwrapped(resolver: Resolver, values: Values) -> Values:
     return values
 
 
-def _reported(models: Models, source: Source, trainables: Values) -> set[str]:
+def _reported(models: Models, source: Source, trainables: list[Function]) -> set[str]:
     """Every key that the script, or code that it imports, may put in a result."""
     resolver = models.resolver
     sources = models.program.reached_from(source)
@@ -100,8 +102,6 @@ def _reported(models: Models, source: Source, trainables: Values) -> set[str]:
             rows.append(Table(tuple(resolver.merged(call, ()))))
             rows += resolver.argument(call, "metrics", None, ())
     for trainable in trainables:
-        if not isinstance(trainable, Function):
-            return {ANY}
         for inner in ast.walk(trainable):
             gives = isinstance(inner, ast.Return | ast.Yield | ast.YieldFrom) and inner.value
             if gives and function_of(inner) is trainable:

@@ -25,7 +25,7 @@ def command(ctx: click.Context, paths: tuple[Path, ...], exclude: tuple[str, ...
     """Find monitored names that Lightning code never logs, without running it.
 
     PATH is a Python file, a notebook, a YAML config or a folder of them. A name that can't be worked out
-    from the source is never a fault, nor is one on a line that ends in `# tunefork: ignore`.
+    from the source is never a fault, nor is one on a line marked `# tunefork: ignore`.
 
     Exits with 1 for a fault, or else with 2 if a file that you named can't be read.
     """
