@@ -1,5 +1,6 @@
 import json
 import math
+from unittest import mock
 
 import pytest
 from analysis.memory_run import experiment, trial
@@ -153,6 +154,7 @@ CONFIGS = st.fixed_dictionaries({"a": st.floats(), "b": VALUES | st.lists(VALUES
 @settings(max_examples=100)
 @given(st.lists(st.tuples(st.lists(ROWS, max_size=4), CONFIGS), max_size=5), st.sampled_from(["min", "max"]))
 def test_any_run_gives_a_page_with_a_row_for_each_trial(trials, mode):
-    page = render(Study(experiment(*(trial(*one) for one in trials), mode=mode)))
-    data = json.loads(page[:200_000].partition('id="data">')[2].partition("</script>")[0])
+    with mock.patch("tunefork._views.report.page._plotly", str):
+        page = render(Study(experiment(*(trial(*one) for one in trials), mode=mode)))
+    data = json.loads(page.partition('id="data">')[2].partition("</script>")[0])
     assert len(data["table"]["rows"]) == len(trials)

@@ -9,6 +9,7 @@ import pytest
 from analysis.memory_run import experiment, trial
 from click.testing import CliRunner
 
+import tunefork
 from tunefork import plots, tune
 from tunefork._cli import main
 
@@ -83,8 +84,22 @@ def test_the_page_never_replaces_the_results(bare):
 def test_a_large_run_says_what_it_leaves_out(tmp_path):
     run = experiment(*(trial([1 + (n + 1) / step for step in range(1, 1201)], {"n": n}) for n in range(50)))
     told = words(plots.report(run, tmp_path / "page.html"))
-    assert "Thinned: 49 curves drawn through 612 evenly spaced points." in told
+    assert "Thinned: 49 curves drawn through 612 points each." in told
     assert "Learning curves as CSV would make this page too large" in told
+
+
+def test_a_large_ray_folder_keeps_its_winner_rates_and_findings(tmp_path):
+    for number in range(101):
+        folder = tmp_path / "run" / f"train_ab12c_{number:05}"
+        folder.mkdir(parents=True)
+        row = {"val": {"loss": 1 + abs(number - 33)}, "lr-SGD": 0.1}
+        lines = [json.dumps({**row, "training_iteration": step}) + "\n" for step in range(1, 10)]
+        (folder / "result.json").write_text("".join(lines))
+    told = words(plots.report(tmp_path / "run", tmp_path / "page.html", metric="val/loss", mode="min"))
+    (finding,) = tunefork.load(tmp_path / "run").diagnose("val/loss", "min")
+    assert all(
+        part in told for part in ("ab12c_00033, at step 9", "lr-SGD had no sudden drop", finding.message)
+    )
 
 
 def test_watch_follows_a_run_to_its_end(tmp_path):
@@ -117,10 +132,10 @@ def test_watch_follows_a_run_to_its_end(tmp_path):
 
 def test_every_real_folder_gives_a_page_with_its_known_winner(shared, tmp_path):
     for file in sorted(shared.glob("wild/*/expected.json")):
-        best = json.loads(file.read_text())["best"]
-        page = plots.report(
-            file.with_name("experiment"), tmp_path / "p.html", metric=best["metric"], mode=best["mode"]
+        known = json.loads(file.read_text())
+        rule = {"metric": known["metric"], "mode": known["mode"]}
+        told = " ".join(
+            words(plots.report(file.with_name("experiment"), tmp_path / "page.html", **rule)).split()
         )
-        assert re.search(
-            rf"Best {re.escape(best['metric'])}\s+{re.escape(format(best['value'], '.6g'))}\s", words(page)
-        ), file
+        assert f"Best {known['metric']} {known['best_value']:.6g} " in told
+        assert f"Trial{known['best_trial_id']}" in told

@@ -113,7 +113,7 @@ def test_an_asha_run_shows_the_analysis_and_answers_to_the_reader(opened, tmp_pa
         page.fill("#filter", "")
         page.select_option("#status", "failed")
         page.click("tr.reason summary")
-        assert 'raise ValueError("too small")' in page.inner_text("tr.reason pre")
+        assert page.inner_text("tr.reason pre") == run.trials[-1].error
         scores = {
             row["trial_id"]: float(row["loss"]) for row in downloaded(page, "trials.csv") if row["loss"]
         }

@@ -15,12 +15,15 @@ from tunefork._values import BOOKKEEPING, Row, finite, is_number
 SECONDS = "time_this_iter_s"
 CLOCK = "timestamp"
 _OTHER_METRICS = 6
+_SAMPLE = 50
 
 
 @dataclass(kw_only=True, eq=False)
 class KeptTrial(TrialRecord):
     source: TrialRecord
     metric: str | None
+    wanted: list[str] | None = None
+    """Where set, "all columns" means these."""
     _columns: dict[str, list[Any]] = field(default_factory=dict)
     _steps: list[float] = field(default_factory=list)
     _latest: Row = field(default_factory=dict)
@@ -29,7 +32,7 @@ class KeptTrial(TrialRecord):
         if columns and self._kept().keys() >= set(columns):
             values = zip(*(self._columns[name] for name in columns), strict=True)
             return [dict(zip(columns, row, strict=False)) for row in values]
-        rows = self.source.rows(columns)
+        rows = self.source.rows(self.wanted if columns is None else columns)
         if columns is None and not self._columns:
             self._keep(rows)
         return rows
@@ -60,7 +63,7 @@ class KeptTrial(TrialRecord):
 
     def _kept(self) -> dict[str, list[Any]]:
         if not self._columns:
-            self._keep(self.source.rows())
+            self.rows()
         return self._columns
 
     def _keep(self, rows: list[Row]) -> None:
@@ -84,6 +87,8 @@ class KeptRun(RunRecord):
     @classmethod
     def of(cls, record: RunRecord, metric: str | None) -> KeptRun:
         trials = [KeptTrial(**_own(t, TrialRecord), source=t, metric=metric) for t in record.trials]
+        if metric and record.source == "ray" and len(trials) >= 2 * _SAMPLE:
+            _narrow(trials, metric)
         return cls(**{**_own(record, RunRecord), "trials": trials}, whole=record)
 
     def lineage(self, trial_id: str, checkpoint: str | None = None) -> Lineage:
@@ -91,6 +96,16 @@ class KeptRun(RunRecord):
 
     def exploits(self) -> list[Exploit]:
         return self.whole.exploits()
+
+
+def _narrow(trials: list[KeptTrial], metric: str) -> None:
+    """Named columns of Ray's files are read ten times faster, so learn the names from a sample."""
+    sample = trials[:: len(trials) // _SAMPLE]
+    if any(finite(value) is not None for trial in sample for value in trial.column(metric)):
+        names = (name for trial in sample for name in (*trial.latest(), *trial.rates()))
+        wanted = list(dict.fromkeys([metric, STEP, SECONDS, CLOCK, *names]))
+        for trial in trials:
+            trial.wanted = wanted
 
 
 def _own(record: object, base: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from tunefork._analysis.scores import STEP
 from tunefork._analysis.wording import counted
@@ -55,7 +56,7 @@ def learning_rate(study: Study) -> Chart:
         values = [value for trial in trials for value in map(finite, trial.column(name)) if value is not None]
         if not values:
             continue
-        traces, thinned = _trials(study, name, trials, shape="hv")
+        traces, thinned = _trials(study, name, trials, stepped=True)
         notes += thinned
         if study.leaders and (winner := study.leaders[0]) in trials:
             drops = _drops(winner.steps(), winner.column(name))
@@ -83,30 +84,39 @@ def step_axis(study: Study) -> Spec:
 
 
 def _trials(
-    study: Study, name: str, trials: Sequence[KeptTrial], **style: str
+    study: Study, name: str, trials: Sequence[KeptTrial], stepped: bool = False
 ) -> tuple[list[Spec], list[str]]:
     winner = study.leaders[0] if study.leaders else None
-    lengths = {trial: len(trial.column(name)) - trial.column(name).count(None) for trial in trials}
+    shape = "hv" if stepped else "linear"
+    columns = {trial: _corners(trial.column(name)) if stepped else trial.column(name) for trial in trials}
+    lengths = {trial: len(column) - column.count(None) for trial, column in columns.items()}
     others = [trial for trial in trials if trial is not winner]
     most = allowance([lengths[trial] for trial in others])
     traces: list[Spec] = []
     for title, colour, cut in (("ended early", MUTED, True), ("other trials", BLUE, False)):
         group = [trial for trial in others if (trial in study.cut_short) == cut]
-        paths = [path_of(label(t.trial_id), t.steps(), t.column(name), most, study.is_pbt) for t in group]
+        paths = [path_of(label(t.trial_id), t.steps(), columns[t], most, study.is_pbt) for t in group]
         paths = [path for path in paths if path.xs]
-        opacity = (0.7 if cut else 0.55) if len(paths) <= 60 else 0.3
+        opacity = (0.7 if cut else 0.55) * min(1, (40 / max(len(paths), 1)) ** 0.6)
         title = title if winner or cut else "trials"
-        traces += bundle(f"{title} ({len(paths):,})", paths, colour, opacity, **style)
+        traces += bundle(f"{title} ({len(paths):,})", paths, colour, opacity, shape=shape)
     notes = []
     if thinned := sum(lengths[trial] > most for trial in others):
-        notes.append(f"Thinned: {counted(thinned, 'curve')} drawn through {most:,} evenly spaced points.")
+        notes.append(f"Thinned: {counted(thinned, 'curve')} drawn through {most:,} points each.")
     if winner in lengths:
         title = f"best: {label(winner.trial_id, 28)}"
-        path = path_of(title, winner.steps(), winner.column(name), exploited=study.is_pbt)
-        traces.append(single(path, WINNER, 2.5, **style))
+        path = path_of(title, winner.steps(), columns[winner], exploited=study.is_pbt)
+        traces.append(single(path, WINNER, 2.5, shape=shape))
         if lengths[winner] > MOST_EACH:
             notes.append(f"Thinned: the best trial's curve is drawn through {MOST_EACH:,} points.")
     return traces, notes
+
+
+def _corners(rates: list[Any]) -> list[Any]:
+    """Without the middle of each steady stretch, so that thinning doesn't move a drop."""
+    inner = zip(rates, rates[1:], rates[2:], strict=False)
+    middle = [None if before == rate == after else rate for before, rate, after in inner]
+    return [rates[0], *middle, rates[-1]] if middle else rates
 
 
 def _drops(steps: Sequence[float], values: Sequence[object]) -> list[tuple[float, float, float]]:

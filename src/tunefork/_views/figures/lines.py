@@ -42,7 +42,9 @@ def path_of(
         elif value is not None:
             stretch += 1
     if len(points) > most:
-        points = [points[(len(points) - 1) * place // (most - 1)] for place in range(most)]
+        # Curves bend most at the start, so the points are closer there.
+        spare = len(points) - most
+        points = [points[place + spare * place**2 // (most - 1) ** 2] for place in range(most)]
     xs: list[float | None] = []
     ys: list[float | None] = []
     for _, group in groupby(points, key=itemgetter(0)):

@@ -80,7 +80,7 @@ def mean_curves(study: Study) -> Chart:
     if rest:
         notes.append(f"Only the first {len(front)} of {counted(len(ordered), 'arrangement')} have a band.")
     if any(len(p) > _MOST_POINTS for _, p in front) or any(len(p) > most for _, p in rest):
-        notes.append("Thinned: long curves are drawn through evenly spaced points.")
+        notes.append("Thinned: long curves are drawn through fewer points.")
     caption = "The mean over the repeats of each arrangement, in a band that is its 95% interval."
     return Chart("Mean curves", caption, panels, notes)
 

@@ -40,10 +40,10 @@ class Scale:
         margin = (high - low) * _MARGIN or abs(high) * _MARGIN or 1
         settings: Spec = {"range": [low - margin, high + margin]}
         if self.log:
-            settings |= {"type": "log", "tickformat": ".4~g"}
+            settings |= {"type": "log", "tickformat": ".2~e" if low < -3.5 or high > 5 else ".5~g"}
             if high - low >= 2:
                 settings["dtick"] = math.ceil((high - low) / 6)
-            elif high - low >= 0.7:
+            elif high - low >= 0.7 and not self.beyond and high < math.log10(_LARGEST):
                 powers = range(math.floor(low), math.ceil(high) + 1)
                 ticks = [digit * 10.0**power for power in powers for digit in (1, 2, 5)]
                 settings |= {"tickvals": ticks, "ticktext": [f"{tick:g}" for tick in ticks]}
@@ -55,7 +55,7 @@ class Scale:
         return [f"Off the scale, far worse than the rest: {counted(self.beyond, noun)}. {remedy}"]
 
     def _placed(self, value: float) -> float:
-        return math.log10(value) if self.log else value
+        return math.log10(value) if self.log else min(max(value, -_LARGEST), _LARGEST)
 
 
 def score_scale(series: Sequence[Sequence[float | None]], mode: str | None) -> Scale:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tunefork._analysis.arrangements import is_seed
 from tunefork._analysis.scores import SCOPES
 from tunefork._analysis.wording import settings, shown, strict_json
-from tunefork._values import flatten, to_plain
+from tunefork._values import finite, flatten, is_number, to_plain
 from tunefork._views.figures.study import Study
 
 _KEYS_SHOWN = 12
@@ -70,7 +70,7 @@ def _sureness(study: Study) -> list[str]:
     winner = study.leaders[0]
     own = winner.column(best.rule.metric)
     last = next(value for value in reversed(own) if value is not None)
-    if last - last != 0:
+    if is_number(last) and finite(last) is None:
         told.append(f"This trial diverged: its {best.rule.metric} ended as {last}.")
     elif winner in study.cut_short:
         told.append("This trial ended early, so its score has less training behind it than others have.")

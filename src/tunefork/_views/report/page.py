@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from collections import Counter
@@ -15,7 +14,7 @@ from typing import Any
 import jinja2
 
 from tunefork._analysis.findings import Finding
-from tunefork._analysis.wording import counted, printable
+from tunefork._analysis.wording import counted, printable, strict_json
 from tunefork._errors import MetricError, listed
 from tunefork._version import __version__
 from tunefork._views.figures import learning, means, parameters, population, spending
@@ -77,7 +76,7 @@ def render(study: Study, live: bool = False) -> str:
         script=_asset("page.js"),
         plotly=_plotly() if charts else "",
         # No "<" is left, so nothing in the data can end its script element or open a comment.
-        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        data=strict_json(data, None).replace("<", "\\u003c"),
     )
     return page.encode(errors="backslashreplace").decode()
 
