@@ -22,8 +22,8 @@ from tunefork.tune.schedulers import FIFOScheduler
 from tunefork.tune.search import BasicVariantGenerator
 
 
-def drive(path, steps=8, until=None, seconds=60.0, every=1, keep=None):
-    """One trial, interrupted after step `until`. Gives the step that each attempt started from."""
+def drive(path, steps=8, until=None, seconds=60.0, every=1, keep=None, trials=1):
+    """A run that is interrupted after step `until`. Gives the step that each attempt started from."""
     starts = []
 
     def program(config, weights):
@@ -35,7 +35,13 @@ def drive(path, steps=8, until=None, seconds=60.0, every=1, keep=None):
             yield Step({"step": step, **late}, seconds, None if step % every else step)
 
     engine = simulated_engine(
-        Rules(space={}, searcher=BasicVariantGenerator(), scheduler=FIFOScheduler(), keep=Keep(keep))
+        Rules(
+            space={},
+            searcher=BasicVariantGenerator(),
+            scheduler=FIFOScheduler(),
+            keep=Keep(keep),
+            num_samples=trials,
+        )
     )
     executor, folder = SimulatedExecutor(program), Folder(path, engine.state, ())
     try:
@@ -116,3 +122,17 @@ def test_a_long_history_is_rewritten_whole(tmp_path):
     drive(tmp_path, steps=4500, until=4400, seconds=0.01, every=2100)
     assert drive(tmp_path, steps=4500, seconds=0.01, every=2100) == [4200]
     assert steps_in_every_table(tmp_path) == list(range(1, 4501))
+
+
+@pytest.mark.parametrize("name", ["result.json", "progress.csv", "params.json"])
+@pytest.mark.parametrize(
+    "loss", [lambda content: b"", lambda content: bytes(9) + content[9:]], ids=["all", "hole"]
+)
+def test_files_of_an_ended_trial_that_a_power_cut_damaged_are_written_again(tmp_path, name, loss):
+    drive(tmp_path, trials=2)
+    journal, file = tmp_path / JOURNAL, tmp_path / "sim_00000" / name
+    journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:-1]))
+    whole = file.read_bytes()
+    file.write_bytes(loss(whole))
+    assert drive(tmp_path, trials=2) == []
+    assert file.read_bytes() == whole

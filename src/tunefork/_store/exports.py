@@ -52,8 +52,7 @@ class Exports:
         )
 
     def on_attempt(self, trial: Trial) -> None:
-        assert trial.attempt
-        params = json.dumps(to_plain(trial.attempt.config), indent=2, sort_keys=True).encode()
+        params = _params(trial)
         try:
             os.mkdir(self.path(trial))
         except FileExistsError:
@@ -105,6 +104,19 @@ class Exports:
         for trial_id in [trial_id for trial_id, sheet in self._behind.items() if sheet.not_before <= now]:
             self._write(self._behind.pop(trial_id))
 
+    def are_whole(self, trial: Trial) -> bool:
+        """Whether a power cut has spared the files of a trial whose attempt has ended, as far as is quick to see."""
+        rows = trial.row_count
+        try:
+            return (
+                len(self._ledger.rows(trial)) == rows
+                and _count_lines(self.path(trial, "result.json")) == rows
+                and _count_lines(self.path(trial, "progress.csv")) == rows + bool(rows)
+                and _holds(self.path(trial, "params.json"), _params(trial))
+            )
+        except OSError:
+            return False
+
     def rebuild(self, trial: Trial) -> None:
         """Write the trial's files again from the journal."""
         os.makedirs(self.path(trial), exist_ok=True)
@@ -147,6 +159,27 @@ class Exports:
         last = self._ledger.last_place(sheet.trial)
         sheet.stale, sheet.newest = False, (last[0].era, last[1]) if last else sheet.newest
         sheet.not_before = started + (time.monotonic() - started) / _REWRITE_SHARE
+
+
+def _params(trial: Trial) -> bytes:
+    assert trial.attempt
+    return json.dumps(to_plain(trial.attempt.config), indent=2, sort_keys=True).encode()
+
+
+def _holds(path: str, content: bytes) -> bool:
+    with open(path, "rb", buffering=0) as file:
+        return file.read() == content
+
+
+def _count_lines(path: str) -> int | None:
+    """None where the file has a hole."""
+    lines = 0
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(1 << 16):
+            if b"\0" in block:
+                return None
+            lines += block.count(b"\n")
+    return lines
 
 
 def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:

@@ -42,6 +42,7 @@ class Folder:
         self._deleter: threading.Thread | None = None
         self._writer: Writer | None = None
         self._made: list[str] = []
+        self._last_ended: str | None = None
         self.count = 0
         """How many events follow the first line."""
         path.mkdir(parents=True, exist_ok=True)
@@ -81,6 +82,8 @@ class Folder:
                     raise
                 scan.reject()
                 break
+            if isinstance(event, events.AttemptEnded):
+                self._last_ended = event.trial
             self.count += 1
         warning = self._set_damage_aside(scan) if scan.damage else None
         self._writer = Writer(self.path, scan.end)
@@ -98,7 +101,10 @@ class Folder:
             if trial.attempt and (
                 everything or not os.path.exists(self._exports.path(trial, "progress.csv"))
             ):
-                self._exports.rebuild(trial)
+                # An attempt's files are complete before any later attempt's end is recorded.
+                settled = trial.status != "RUNNING" and trial.trial_id != self._last_ended
+                if not (settled and self._exports.are_whole(trial)):
+                    self._exports.rebuild(trial)
                 checkpoints.discard_strays(
                     self.trial_path(trial), {saved.name for saved in trial.checkpoints}
                 )
