@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import socket
 import time
 from typing import Any
@@ -11,7 +12,8 @@ from tunefork._errors import MissingExtraError, OptionError, TuneError
 _PATIENCE_SECONDS = 3.0
 _HOW_TO_START = 'Start one with `ray start --head`, or run on this machine with address="local".'
 
-_ours = False
+_ours: tuple[object, ...] | None = None
+"""The arguments of the connection, if we made it."""
 
 
 class ClusterError(TuneError, ConnectionError):
@@ -25,6 +27,8 @@ def connect(address: str, runtime_env: dict[str, Any], options: dict[str, Any]) 
         import ray
     except ImportError:
         raise MissingExtraError.of(f"Running on a cluster ({address!r})", "ray", "ray") from None
+    if _ours != (address, runtime_env, options):
+        disconnect()
     if ray.is_initialized():
         if not _ours and (runtime_env.keys() - {"env_vars"}):
             raise OptionError(
@@ -38,7 +42,7 @@ def connect(address: str, runtime_env: dict[str, Any], options: dict[str, Any]) 
         )
     _refuse_if_silent(address)
     try:
-        ray.init(address, runtime_env=runtime_env or None, **options)
+        ray.init(address, runtime_env=copy.deepcopy(runtime_env) or None, **options)
     except BaseException as error:
         ray.shutdown()
         if isinstance(error, ray.exceptions.AuthenticationError):
@@ -48,7 +52,7 @@ def connect(address: str, runtime_env: dict[str, Any], options: dict[str, Any]) 
         if isinstance(error, (ValueError, TypeError, RuntimeError, ray.exceptions.RuntimeEnvSetupError)):
             raise OptionError(f"Ray refused to connect to {address!r}: {error}") from None
         raise
-    _ours = True
+    _ours = address, runtime_env, options
 
 
 def disconnect() -> None:
@@ -56,14 +60,14 @@ def disconnect() -> None:
     if _ours:
         import ray
 
-        _ours = False
+        _ours = None
         ray.shutdown()
 
 
 def totals() -> dict[str, float]:
     import ray
 
-    return dict(ray.cluster_resources())  # type: ignore[no-untyped-call]
+    return dict(ray.cluster_resources())
 
 
 def _refuse_if_silent(address: str) -> None:

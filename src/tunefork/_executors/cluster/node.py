@@ -20,8 +20,7 @@ from tunefork._executors.cluster.parcel import Parcel
 from tunefork._executors.executor import Message
 from tunefork._version import __version__
 
-# One call listens, while others bring commands or close the agent.
-_Actor: Any = ray.remote(num_cpus=0, max_concurrency=3)(Agent)
+_Actor: Any = ray.remote(Agent)
 
 
 class Node:
@@ -45,7 +44,8 @@ class Node:
     def open(self, parcel: Parcel, folder: Path) -> None:
         self._probe = _new_probe(folder)
         here = NodeAffinitySchedulingStrategy(self.node_id, soft=False)
-        self._agent = _Actor.options(scheduling_strategy=here).remote()
+        # One call listens, while others bring commands or close the agent.
+        self._agent = _Actor.options(num_cpus=0, max_concurrency=3, scheduling_strategy=here).remote()
         call = self._agent.open.remote(__version__, self.address, self._probe, parcel.orders, parcel.job)
         self._inbox.expect(call, self._on_opened, self._on_error)
 
