@@ -111,6 +111,15 @@ def test_environments_are_skipped_unless_named(write, folder, mark):
     assert run(folder).exit_code == 1
 
 
+def test_installed_package_is_checked_without_its_neighbours(write):
+    write("site-packages/net.py", MODEL)
+    write("site-packages/app/__init__.py", "")
+    write("site-packages/app/other.py", SCRIPT)
+    write("site-packages/app/model.py", MODEL)
+    write("site-packages/app/own.py", SCRIPT.replace("from net", "from app.model"))
+    assert run("site-packages/app").stdout == f"{Path('site-packages/app/own.py')}:3: {MESSAGE}\n"
+
+
 @pytest.mark.parametrize(
     "data",
     [

@@ -10,7 +10,7 @@ from pathlib import Path
 YAML_SUFFIXES = (".yaml", ".yml")
 SUFFIXES = (".py", ".ipynb", *YAML_SUFFIXES)
 _ROOT_MARKS = (".git", "pyproject.toml", "setup.py", ".project-root")
-_INSTALLED = ("site-packages", "dist-packages", "node_modules", "__pycache__")
+INSTALLED = ("site-packages", "dist-packages", "node_modules", "__pycache__")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta", "bin/activate", "Scripts/activate")
 # LightningCLI leaves a copy of the config here for each past run.
 _RUN_RECORDS = ("lightning_logs",)
@@ -62,7 +62,7 @@ def project_root(path: Path) -> Path | None:
     """The checkout that holds `path`, or else its outermost package."""
     start = path if path.is_dir() else path.parent
     for folder in (start, *start.parents):
-        if folder.name in _INSTALLED or str(folder) in (os.path.expanduser("~"), folder.anchor):
+        if folder.name in INSTALLED or str(folder) in (os.path.expanduser("~"), folder.anchor):
             break
         if any(os.path.exists(folder / mark) for mark in _ROOT_MARKS):
             return folder
@@ -86,6 +86,6 @@ def _is_source(name: str) -> bool:
 def _is_skipped(folder: Path) -> bool:
     return (
         folder.name.startswith(".")
-        or folder.name in (*_INSTALLED, *_RUN_RECORDS)
+        or folder.name in (*INSTALLED, *_RUN_RECORDS)
         or any(os.path.exists(folder / mark) for mark in _ENVIRONMENT_MARKS)
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from tunefork._check.program import Source, source_of
 from tunefork._check.resolver import Resolver
 from tunefork._check.shapes import Instance, Outside, Values, classes_in, elements
 from tunefork._check.syntax import call_of, last_name
+
+_MAY_TRAIN = re.compile(r"trainer|lightning|callback", re.I)
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,10 @@ class Fit:
 
 
 def fits_in(resolver: Resolver) -> Iterator[Fit]:
-    for node in resolver.program.attributes("fit"):
-        if call := call_of(node):
+    # Many other things are fitted too, and working out what they are would mean parsing most of a project.
+    sources = [source for source in resolver.program.containing(".fit") if _MAY_TRAIN.search(source.text)]
+    for node in (node for source in sources for node in source.index.mentions.get("fit", [])):
+        if isinstance(node, ast.Attribute) and (call := call_of(node)):
             trainers = [
                 t for t in resolver.value(node.value) if isinstance(t, Outside) and t.name == "Trainer"
             ]

@@ -12,7 +12,7 @@ from importlib.util import decode_source
 from pathlib import Path
 
 from tunefork._check.configs import Config
-from tunefork._check.files import YAML_SUFFIXES, Unreadable, read
+from tunefork._check.files import INSTALLED, YAML_SUFFIXES, Unreadable, read
 from tunefork._check.index import Index
 from tunefork._check.notebook import read_notebook
 from tunefork._check.syntax import outwards, parent, parse
@@ -157,7 +157,11 @@ class Program:
         elif not parts or parts[0] in LIBRARIES or parts[0] in sys.stdlib_module_names:
             return None
         else:
-            folders = [folder / inner for folder in importer.parents for inner in ("", "src")]
+            # In an installed package, the packages beside it are not part of the project.
+            above = [
+                f for f in importer.parents if f.name not in INSTALLED or f / parts[0] in self._code_folders
+            ]
+            folders = [folder / inner for folder in above for inner in ("", "src")]
         for folder in folders:
             found = module_at(folder.joinpath(*parts))
             # A folder of configs or data may share its name with an installed package.
