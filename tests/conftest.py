@@ -19,6 +19,14 @@ os.environ.setdefault("TUNEFORK_TENSORBOARD", "0")
 os.environ.pop("RAY_ADDRESS", None)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A module's tests go to one worker, so that its slow fixtures are made once."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of others' data beside the checkout."""

@@ -91,6 +91,7 @@ def test_the_schedule_of_every_trial_is_the_truth(evolve, trainable, space, sync
     for result in results:
         schedule = experiment.schedule(result.metrics["trial_id"])
         assert schedule.exact
+        assert json.loads(Path(result.path, "params.json").read_text()) == schedule.segments[-1].config
         assert by_step(schedule) == result.metrics["history"]
 
 

@@ -95,6 +95,7 @@ class State:
         if event.process:
             attempt.process, attempt.unread = event.process, event.unread
             self.checkpoints_unread |= event.unread
+            trial.latest_config = attempt.config
         advance(attempt.clock, event)
         metrics = flatten(event.metrics)
         trial.latest.update(metrics)

@@ -71,6 +71,8 @@ class Trial:
     status: Status = "PENDING"
     latest: Row = field(default_factory=dict)
     """The newest value of each metric, by flat name."""
+    latest_config: Config | None = None
+    """The config behind the latest result. An exploit's config shows here only once it has trained a step."""
     can_pause: bool = False
     """Whether the latest step has a checkpoint, or the trainable can save one on demand."""
     checkpointed: bool = False

@@ -52,18 +52,17 @@ class Exports:
         )
 
     def on_attempt(self, trial: Trial) -> None:
-        params = _params(trial)
         try:
             os.mkdir(self.path(trial))
         except FileExistsError:
-            files.replace(self.path(trial, "params.json"), params)
             if not trial.row_count:
+                self._write_params(trial)
                 # A power cut can keep these files and lose the journal's lines behind them.
                 for name in ("result.json", "progress.csv"):
                     files.remove(self.path(trial, name))
                 checkpoints.discard_strays(self.path(trial), kept=())
         else:
-            files.append(self.path(trial, "params.json"), params)
+            files.append(self.path(trial, "params.json"), _params(trial))
 
     def on_result(self, trial: Trial, event: events.Reported, row: Row) -> None:
         assert trial.attempt
@@ -71,6 +70,8 @@ class Exports:
         if sheet is None:
             sheet = self._sheets[trial.trial_id] = _Sheet(trial, stale=trial.row_count > 1)
         place = (trial.attempt.era, event.step)
+        if trial.attempt.era > max(sheet.newest[0], 0):
+            self._write_params(trial)
         if place <= sheet.newest:
             sheet.stale = True
         else:
@@ -121,9 +122,13 @@ class Exports:
         """Write the trial's files again from the journal."""
         os.makedirs(self.path(trial), exist_ok=True)
         self.on_attempt(trial)
+        self._write_params(trial)
         self._rewrite(_Sheet(trial, stale=True))
         if trial.error and not os.path.exists(self.path(trial, "error.txt")):
             self.on_attempt_ended(trial, trial.error)
+
+    def _write_params(self, trial: Trial) -> None:
+        files.replace(self.path(trial, "params.json"), _params(trial))
 
     def _write(self, sheet: _Sheet) -> None:
         rows, sheet.waiting = sheet.waiting, []
@@ -162,8 +167,7 @@ class Exports:
 
 
 def _params(trial: Trial) -> bytes:
-    assert trial.attempt
-    return json.dumps(to_plain(trial.attempt.config), indent=2, sort_keys=True).encode()
+    return json.dumps(to_plain(trial.latest_config or trial.config), indent=2, sort_keys=True).encode()
 
 
 def _holds(path: str, content: bytes) -> bool:

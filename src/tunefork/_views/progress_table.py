@@ -121,7 +121,9 @@ class ProgressTable:
             values.update(trial.latest)
             shown = [*(self._parameter(trial, name) for name in parameters), *map(values.get, metrics)]
             body.append([trial.trial_id, trial.status, *map(self._text, shown)])
-        return ["trial", "status", *parameters.values(), *metrics.values()], trials, body
+        # Lightning trials report "lr", which is often a parameter too.
+        headings = [f"config/{each}" if each in metrics.values() else each for each in parameters.values()]
+        return ["trial", "status", *headings, *metrics.values()], trials, body
 
     def spare_columns(self, trials: list[Trial]) -> list[int]:
         """The places of the columns in `cells` that a narrow window can do without, least needed first."""
@@ -180,7 +182,7 @@ class ProgressTable:
     def _parameter_columns(self, trials: list[Trial]) -> dict[str, str]:
         if self._layout.parameters is not None:
             return self._layout.parameters
-        flat = [flatten(to_plain(trial.config)) for trial in trials]
+        flat = [flatten(to_plain(trial.latest_config or trial.config)) for trial in trials]
         differing = [
             key for config in flat[:1] for key in config if any(f.get(key) != config[key] for f in flat)
         ]
@@ -199,8 +201,9 @@ class ProgressTable:
         return {**columns, **self._layout.extra_metrics}
 
     def _parameter(self, trial: Trial, name: str) -> object:
-        path = self._paths.get(name) or ((name,) if name in trial.config else tuple(name.split("/")))
-        return value_at(trial.config, path) if has_path(trial.config, path) else None
+        config = trial.latest_config or trial.config
+        path = self._paths.get(name) or ((name,) if name in config else tuple(name.split("/")))
+        return value_at(config, path) if has_path(config, path) else None
 
     def _text(self, value: object) -> str:
         text = "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(to_plain(value))
