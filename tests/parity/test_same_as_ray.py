@@ -18,7 +18,9 @@ def test_configs_stop_steps_best_trials_columns_and_callbacks_are_rays(run_scrip
         run_script(source, tmp_path / name, env=env, timeout=900)
         return json.loads((tmp_path / name / "facts.json").read_text())
 
-    ours, rays = facts("ours", swapped(SOURCE)), facts("rays", SOURCE, ray_env)
+    ours = facts("ours", swapped(SOURCE))
+    # Ray runs its workers at a low priority, at which they starve beside other tests.
+    rays = facts("rays", SOURCE, {**ray_env, "RAY_worker_niceness": "0"})
 
     assert rays["asha"] == [9, 9, 1, 9, 1, 9, 1, 1, 1]
     assert len({str(config) for name, config in rays["best by scope"].items() if "min" in name}) == 5
