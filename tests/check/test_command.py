@@ -112,8 +112,8 @@ def test_environments_are_skipped_unless_named(write, folder, mark):
 
 
 def test_installed_package_is_checked_without_its_neighbours(write):
-    write("site-packages/net.py", MODEL)
     write("site-packages/app/__init__.py", "")
+    os.rename("net.py", "site-packages/net.py")
     write("site-packages/app/other.py", SCRIPT)
     write("site-packages/app/model.py", MODEL)
     write("site-packages/app/own.py", SCRIPT.replace("from net", "from app.model"))

@@ -86,6 +86,14 @@ def test_what_is_too_large_to_resolve_is_no_fault(setup):
     assert (outcome.findings, outcome.skipped) == ([], [])
 
 
+def test_name_that_is_used_all_over_a_project_is_not_traced():
+    files = {f"other{index}.py": "def f(rows, x): rows.append(x)" for index in range(60)}
+    log = "self.append('val/loss')\n    def append(self, name): self.log(name, 1)"
+    script = SCRIPT.format(setup="", log=log, callback="EarlyStopping('val_loss')")
+    assert len(checked({"train.py": script}).findings) == 1
+    assert checked({**files, "train.py": script}).findings == []
+
+
 def test_yaml_aliases_are_not_expanded():
     aliases = chain("a0: &a0 [*a0]", "a{new}: &a{new} [*a{old}, *a{old}]", 60)
     script = SCRIPT.format(setup="", log="self.log('val/loss', 1)", callback="")

@@ -110,12 +110,12 @@ class Calls(Lookup):
     def callers(self, function: Function) -> list[ast.Call | None]:
         """The calls that may run the function. `None` stands for handing it to other code."""
         if function not in self._callers:
-            # For a question that leads back here.
+            # The answer for a question that leads back here, and for a name too common to trace.
             self._callers[function] = [None]
             cls = scope_of(function)
             if function.name == "__init__" and isinstance(cls, ast.ClassDef):
                 self._callers[function] = self._constructions(cls, function)
-            else:
+            elif not self.program.is_everywhere(function.name):
                 references = [*self._references(function), *self._lookups(function)]
                 self._callers[function] = list(map(call_of, references))
         return self._callers[function]

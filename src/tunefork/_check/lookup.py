@@ -153,6 +153,8 @@ class Lookup(ABC):
                 values += self.returned(definition, ())
             elif not is_decorated(definition, "setter"):
                 return [definition]
+        if self.program.is_everywhere(name):
+            return [*values, ANY]
         uses = [
             use for use in self.program.attributes(name) if not is_self(use.value) or class_of(use) in family
         ]

@@ -128,7 +128,7 @@ def _in_scheduler_dict(resolver: Resolver, node: ast.expr, held: dict[str, ast.e
     if unused and "reduce_on_plateau" not in held:
         return
     cls = class_of(node)
-    if cls and resolver.attribute(cls, "automatic_optimization") == [False]:
+    if cls and False in resolver.attribute(cls, "automatic_optimization"):
         return
     if (function and function.name == "configure_optimizers") or (keys and function):
         yield _scheduler(held["monitor"], node)

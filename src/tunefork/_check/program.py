@@ -21,6 +21,7 @@ LIBRARIES = frozenset(
     {"lightning", "pytorch_lightning", "torch", "torchmetrics", "ray", "tunefork", "optuna"}
 )
 """Packages whose classes are known to log nothing that a user would monitor."""
+_MOST_FILES = 50
 
 
 class Source:
@@ -121,6 +122,10 @@ class Program:
             node for source in self.containing(f".{name}") for node in source.index.mentions.get(name, [])
         )
         return [node for node in nodes if isinstance(node, ast.Attribute)]
+
+    def is_everywhere(self, name: str) -> bool:
+        """Whether so many files use an attribute of this name that it is better left unknown than traced."""
+        return len(self.containing(f".{name}")) > _MOST_FILES
 
     def reached_from(self, start: Source) -> list[Source]:
         """The file, and those of the project that it imports, directly or not."""
