@@ -35,7 +35,7 @@ def learning_curves(study: Study) -> Chart:
         study.required_rule()
     assert study.metric
     series = [study.values(trial) for trial in study.trials]
-    scale = score_scale(series, study.rule.mode if study.rule else None)
+    scale = score_scale(series, study.mode)
     traces, notes = _trials(study, study.metric, study.trials)
     caption = "A line for each trial."
     if study.cut_short:
@@ -88,7 +88,9 @@ def _trials(
 ) -> tuple[list[Spec], list[str]]:
     winner = study.leaders[0] if study.leaders else None
     shape = "hv" if stepped else "linear"
-    columns = {trial: _corners(trial.column(name)) if stepped else trial.column(name) for trial in trials}
+    # An exploit can break a line in the middle of a steady stretch.
+    sparse = stepped and not study.is_pbt
+    columns = {trial: _corners(trial.column(name)) if sparse else trial.column(name) for trial in trials}
     lengths = {trial: len(column) - column.count(None) for trial, column in columns.items()}
     others = [trial for trial in trials if trial is not winner]
     most = allowance([lengths[trial] for trial in others])

@@ -44,9 +44,7 @@ def mean_curves(study: Study) -> Chart:
     if len({x for _, points in ordered for x, _ in points}) == 1:
         return _one_step(study, [(curve, points[0][1]) for curve, points in ordered])
     front, rest = ordered[: len(PALETTE)], ordered[len(PALETTE) :]
-    scale = score_scale(
-        [[s.mean for _, s in points] for _, points in ordered], study.rule and study.rule.mode
-    )
+    scale = score_scale([[s.mean for _, s in points] for _, points in ordered], study.mode)
     scale = _with_room(scale, [summary for _, points in front for _, summary in points])
     most = allowance([len(points) for _, points in rest])
     paths = [
@@ -88,7 +86,7 @@ def mean_curves(study: Study) -> Chart:
 def _one_step(study: Study, means: list[tuple[Curve, Summary]]) -> Chart:
     """With one result from each trial there are no curves, so the means stand side by side."""
     summaries = [summary for _, summary in means]
-    scale = score_scale([[summary.mean] for summary in summaries], study.rule and study.rule.mode)
+    scale = score_scale([[summary.mean] for summary in summaries], study.mode)
     texts = [f"{label(_name(curve), 80)}<br>{_told(summary)}" for curve, summary in means]
     trace = dots("mean", range(1, len(means) + 1), [scale.pinned(s.mean) for s in summaries], texts)
     halves = [s.ci_high - s.mean if _has_interval(s) else 0 for s in summaries]

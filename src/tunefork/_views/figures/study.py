@@ -48,6 +48,7 @@ class Study:
         self.mode_guessed = by_name is not None
         mode = mode or by_name or record.mode
         self.rule: Rule | None = rule_for(record, self.metric, mode, scope) if self.metric and mode else None
+        self.mode = self.rule.mode if self.rule else None
         self.record = KeptRun.of(record, self.metric)
         self.trials = self.record.trials
         self.experiment = Experiment(self.record)

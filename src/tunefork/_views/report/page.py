@@ -82,7 +82,7 @@ def render(study: Study, live: bool = False) -> str:
 
 
 def _findings(study: Study) -> list[Finding]:
-    findings = study.experiment.diagnose(study.metric, study.rule.mode if study.rule else None)
+    findings = study.experiment.diagnose(study.metric, study.mode)
 
     def nearby(text: str) -> str:
         """The page may be read on another machine, where only a path within the run means anything."""
