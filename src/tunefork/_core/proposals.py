@@ -70,7 +70,9 @@ class Proposals:
                     f"{type(self.searcher).__name__}.suggest returned {suggested!r}. "
                     "It must return a dict, None or Searcher.FINISHED."
                 )
-            config = drawn(overlaid(search.space, suggested), stream(search.seed, "rest", index))
+            config = suggested
+            if not vars(type(self.searcher)).get("_suggests_whole"):
+                config = drawn(overlaid(search.space, suggested), stream(search.seed, "rest", index))
             group, config = trial_id, self._rules.scheduler.first_config(config, index)
         if self._rules.repeat_key:
             config = {**config, self._rules.repeat_key: index % self._rules.repeats}

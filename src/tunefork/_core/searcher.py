@@ -19,6 +19,8 @@ class Searcher(Part):
     _mode: Any = None
     _listens = True
     """False spares the tuner from building results for a searcher that learns nothing from them."""
+    _suggests_whole = False
+    """True where a suggestion needs nothing more from the search space. A subclass does not inherit it."""
 
     def __init__(self, metric: str | list[str] | None = None, mode: str | list[str] | None = None) -> None:
         modes = mode if isinstance(mode, list) else [mode]

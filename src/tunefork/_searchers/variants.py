@@ -20,6 +20,7 @@ class BasicVariantGenerator(Searcher):
     """
 
     _listens = False
+    _suggests_whole = True
 
     def __init__(
         self,

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
+import msgspec
+
 from tunefork._core import events
 from tunefork._core.trial import Attempt, Trial
 from tunefork._store import checkpoints, files
@@ -167,7 +169,12 @@ class Exports:
 
 
 def _params(trial: Trial) -> bytes:
-    return json.dumps(to_plain(trial.latest_config or trial.config), indent=2, sort_keys=True).encode()
+    text = json.dumps(to_plain(trial.latest_config or trial.config), sort_keys=True).encode()
+    try:
+        # json's own indenting is ten times slower.
+        return msgspec.json.format(text, indent=2)
+    except msgspec.DecodeError:
+        return json.dumps(json.loads(text), indent=2).encode()
 
 
 def _holds(path: str, content: bytes) -> bool:

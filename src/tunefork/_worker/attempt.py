@@ -20,8 +20,8 @@ class _Terminated(SystemExit):
     pass
 
 
-def run_attempt(session: Session) -> NoReturn:
-    """As the attempt's main process."""
+def run_attempt(session: Session, warm: bool = False) -> NoReturn:
+    """As the attempt's main process. It is `warm` if it was forked with the job loaded."""
     main = os.getpid()
     code = 1
     try:
@@ -32,6 +32,9 @@ def run_attempt(session: Session) -> NoReturn:
             surroundings.enter_folder(assignment, job)
             surroundings.limit_threads(assignment.threads)
             surroundings.seed_generators(assignment)
+            if not warm:
+                # So that loading the job doesn't count as part of the first step.
+                session.tell("started")
             _train(job, session)
         except BaseException as error:
             if os.getpid() != main:
@@ -42,7 +45,6 @@ def run_attempt(session: Session) -> NoReturn:
                 raise
             if ending is None:
                 session.fail(error)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         session.tell("done")
         code = 0
     finally:
@@ -77,7 +79,6 @@ def _ending(error: BaseException) -> type[BaseException] | None:
 
 def _train(job: Job, session: Session) -> None:
     config = session.assignment.config
-    session.tell("started")
     if is_class(job.trainable):
         _train_class(job, session)
         return

@@ -6,10 +6,12 @@ They travel by value and are put into the new process's `__main__`, where `torch
 
 from __future__ import annotations
 
+import marshal
 import sys
 from collections import ChainMap
 from collections.abc import Mapping
-from types import FunctionType
+from contextlib import suppress
+from types import CodeType, FunctionType
 from typing import IO, Any
 
 import cloudpickle
@@ -25,6 +27,10 @@ def dump(value: object, file: IO[bytes], reducers: Mapping[type, Any] | None = N
         dispatch_table = table
 
         def reducer_override(self, found: Any) -> Any:
+            if isinstance(found, CodeType):
+                # cloudpickle drops the file's name, and a traceback would then show no source.
+                with suppress(ValueError):
+                    return marshal.loads, (marshal.dumps(found),)
             if isinstance(found, (type, FunctionType)):
                 copy_if_unimportable(found)
                 if found.__module__ == "__main__" and found.__qualname__.isidentifier():

@@ -38,6 +38,8 @@ class Session:
     ) -> None:
         self._job, self._main = job, main
         self._line: Line | None = None
+        # Read now: the trainable may clear its environment before it first reports.
+        self._channel = [os.environ[name] for name in protocol.CHANNEL_VARIABLES]
         self._lock = threading.RLock()
         self.over = False
         self.unreported: str | None = None
@@ -113,12 +115,12 @@ class Session:
 
     def _connected(self) -> Line:
         if self._line is None:
-            address = os.environ[protocol.ADDRESS_VARIABLE]
+            address, token, key = self._channel
             connection = socket.socket(socket.AF_INET if address.isdigit() else socket.AF_UNIX)
             connection.settimeout(None)
             connection.connect(("127.0.0.1", int(address)) if address.isdigit() else address)
-            hello = ("hello", os.environ[protocol.ATTEMPT_VARIABLE], os.getpid(), self._main)
-            connection.sendall(bytes.fromhex(os.environ[protocol.TOKEN_VARIABLE]) + protocol.frame(hello))
+            hello = ("hello", key, os.getpid(), self._main)
+            connection.sendall(bytes.fromhex(token) + protocol.frame(hello))
             self._line = Line(connection)
         return self._line
 

@@ -159,7 +159,7 @@ class _Template:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             self._line.socket.close()
             os.environ[protocol.ATTEMPT_VARIABLE] = key
-            attempt.run_attempt(session.begin(assignment, self._job, main=True))
+            attempt.run_attempt(session.begin(assignment, self._job, main=True), warm=self._job is not None)
         finally:
             os._exit(1)
 

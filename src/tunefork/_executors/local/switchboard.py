@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hmac
 import os
 import selectors
 import socket
@@ -27,10 +26,12 @@ class Caller:
     def send(self, message: object) -> None:
         # A process that has died is noticed through its exit.
         with suppress(OSError):
-            self.socket.setblocking(True)
-            try:
-                self.socket.sendall(protocol.frame(message))
-            finally:
+            data = protocol.frame(message)
+            with suppress(BlockingIOError):
+                data = data[self.socket.send(data) :]
+            if data:
+                self.socket.setblocking(True)
+                self.socket.sendall(data)
                 self.socket.setblocking(False)
 
 
@@ -73,7 +74,8 @@ class Switchboard:
 
     def hang_up(self, attempt: str) -> None:
         """Deliver whatever a dead attempt sent last, and close its connections."""
-        self._accept()
+        while self._accept():
+            pass
         for caller in [caller for caller in self._callers if caller.attempt in (attempt, "")]:
             while self._read(caller):
                 pass
@@ -86,14 +88,17 @@ class Switchboard:
             connection.close()
         self._selector.close()
 
-    def _accept(self) -> None:
-        with suppress(BlockingIOError):
-            while True:
-                caller = Caller(self._listener.accept()[0])
-                caller.socket.setblocking(False)
-                self._callers.add(caller)
-                self.watch(caller.socket, lambda caller=caller: self._read(caller))  # type: ignore[misc]
-                self._read(caller)
+    def _accept(self) -> bool:
+        """False when nobody was calling."""
+        try:
+            caller = Caller(self._listener.accept()[0])
+        except BlockingIOError:
+            return False
+        caller.socket.setblocking(False)
+        self._callers.add(caller)
+        self.watch(caller.socket, lambda: self._read(caller))
+        self._read(caller)
+        return True
 
     def _read(self, caller: Caller) -> bool:
         """False when there was nothing to read."""
@@ -108,7 +113,7 @@ class Switchboard:
         caller.buffer += data
         if not caller.trusted and len(caller.buffer) >= len(self._token):
             # Nothing is unpickled before the token has been seen.
-            caller.trusted = hmac.compare_digest(caller.buffer[: len(self._token)], self._token)
+            caller.trusted = caller.buffer.startswith(self._token)
             data = data if caller.trusted else b""
             del caller.buffer[: len(self._token)]
         if not data:
