@@ -193,3 +193,40 @@ def test_a_wrappers_own_suggest_is_refused_and_a_reporters_hooks_are_warned_of(r
         run(print, search_alg=Limiter(search.BasicVariantGenerator(), 1))
     with pytest.warns(UserWarning, match="should_report"):
         run(print, progress_reporter=Reporter())
+
+
+@pytest.mark.parametrize("saves_earlier", [False, True])
+def test_a_checkpoint_dir_written_after_the_last_report_is_kept(run, saves_earlier):
+    def save(text):
+        with tune.checkpoint_dir(step=0) as folder:
+            Path(folder, "model").write_text(text)
+
+    def trainable(config):
+        if saves_earlier:
+            save("early")
+        tune.report(loss=1)
+        save("final")
+
+    analysis = run(trainable, metric="loss", mode="min")
+    assert Path(analysis.best_checkpoint, "model").read_text() == "final"
+    assert analysis.best_result["training_iteration"] == 1
+
+
+def test_a_checkpoint_dir_with_no_result_at_all_is_warned_of(run, capsys):
+    def trainable(config):
+        with tune.checkpoint_dir(step=0):
+            pass
+
+    assert run(trainable).trials[0].status == "TERMINATED"
+    assert "checkpoint was not kept" in capsys.readouterr().err
+
+
+def test_an_older_class_may_pass_on_its_logger_creator(run):
+    class Older(tune.Trainable):
+        def __init__(self, config=None, logger_creator=None):
+            super().__init__(config, logger_creator)
+
+        def step(self):
+            return {"x": self.config["x"], "done": True}
+
+    assert run(Older, config={"x": 3}).trials[0].last_result["x"] == 3

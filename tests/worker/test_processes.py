@@ -195,3 +195,22 @@ def test_what_a_finished_trial_left_running_is_ended_before_the_next_starts(fit,
     assert [result.metrics["alive"] for result in fit(train, num_samples=3, max_concurrent_trials=1)] == [
         False
     ] * 3
+
+
+def test_a_reporting_thread_is_stopped_without_a_traceback(run_script):
+    done = run_script(
+        """
+        import threading
+        from tunefork import tune
+
+        def train(config):
+            for work in (lambda: 1 / 0, lambda: [tune.report({"x": x}) for x in range(9)]):
+                thread = threading.Thread(target=work)
+                thread.start()
+                thread.join()
+
+        print(tune.run(train, stop={"x": 2}, storage_path="runs", verbose=0).trials[0].last_result["x"])
+        """
+    )
+    assert done.stdout == "2\n"
+    assert done.stderr.count("Traceback") == 1 and "ZeroDivisionError" in done.stderr

@@ -111,9 +111,9 @@ class Engine:
         if event.unread:
             self.search.warn(
                 "checkpoint-ignored",
-                "A trial was restarted from a checkpoint but reported without calling tune.get_checkpoint(), "
-                "so it trains from scratch and its pauses and exploits are wasted. Load the checkpoint at the "
-                "top of the trainable.",
+                "A trial was restarted from a checkpoint but reported without calling tune.get_checkpoint() "
+                "or using checkpoint_dir, so it trains from scratch and its pauses and exploits are wasted. "
+                "Load the checkpoint at the top of the trainable.",
                 trial,
             )
         self._settle_result(trial, event, row)

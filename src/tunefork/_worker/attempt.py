@@ -6,6 +6,8 @@ import atexit
 import os
 import signal
 import sys
+import threading
+from functools import partial
 from types import GeneratorType
 from typing import Any, NoReturn
 
@@ -32,6 +34,7 @@ def run_attempt(session: Session, warm: bool = False) -> NoReturn:
             surroundings.enter_folder(assignment, job)
             surroundings.limit_threads(assignment.threads)
             surroundings.seed_generators(assignment)
+            threading.excepthook = partial(_on_thread_error, threading.excepthook)
             if not warm:
                 # So that loading the job doesn't count as part of the first step.
                 session.tell("started")
@@ -77,6 +80,12 @@ def _ending(error: BaseException) -> type[BaseException] | None:
     return None
 
 
+def _on_thread_error(usual: Any, failure: threading.ExceptHookArgs) -> None:
+    """A reporting thread that the tuner has stopped gets no traceback."""
+    if failure.exc_type is not AttemptOver:
+        usual(failure)
+
+
 def _train(job: Job, session: Session) -> None:
     config = session.assignment.config
     if is_class(job.trainable):
@@ -90,6 +99,11 @@ def _train(job: Job, session: Session) -> None:
         except StopIteration as end:
             returned = end.value
     _report_unless_none(returned)
+    if session.unreported and session.has_reported:
+        # Older scripts save the final model after their last report.
+        session.saved(session.unreported)
+    elif session.unreported and not session.packed.checkpoint:
+        session.notify("A checkpoint was not kept, because the trial reported no result to go with it.")
 
 
 def _report_unless_none(metrics: object) -> None:
@@ -101,8 +115,26 @@ def _older_arguments(job: Job, session: Session) -> dict[str, Any]:
     """Scripts from Ray 1.x take the checkpoint to start from as an argument."""
     if not job.takes_checkpoint_dir:
         return {}
+    if _ignores_checkpoint_dir(job.trainable):
+        return {"checkpoint_dir": session.packed.checkpoint}
     checkpoint = session.checkpoint()
     return {"checkpoint_dir": checkpoint.path if checkpoint else None}
+
+
+def _ignores_checkpoint_dir(trainable: object) -> bool:
+    """Whether it is certain that the argument is never read. Many scripts have it only to silence Ray."""
+    import dis
+
+    while isinstance(trainable, partial):
+        trainable = trainable.func
+    code = getattr(trainable, "__code__", None)
+    name = "checkpoint_dir"
+    if code is None or name not in code.co_varnames or name in code.co_cellvars or "locals" in code.co_names:
+        return False
+    for each in dis.get_instructions(code):
+        if "FAST" in each.opname and name in (each.argval if type(each.argval) is tuple else [each.argval]):
+            return each.opname == "STORE_FAST"
+    return True
 
 
 def _train_class(job: Job, session: Session) -> None:

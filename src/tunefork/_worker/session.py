@@ -42,6 +42,7 @@ class Session:
         self._channel = [os.environ[name] for name in protocol.CHANNEL_VARIABLES]
         self._lock = threading.RLock()
         self.over = False
+        self.has_reported = False
         self.unreported: str | None = None
         """A staged checkpoint that goes with the next report."""
         self.packed: Assignment = assignment or self._ask(("assignment",))
@@ -73,6 +74,7 @@ class Session:
         unwinds = self._main and threading.current_thread() is threading.main_thread()
         reply = Reply(*self._ask(("report", plain, staged, unwinds)))
         self.over |= not reply.go_on
+        self.has_reported = True
         return reply
 
     def saved(self, staged: str | None) -> None:

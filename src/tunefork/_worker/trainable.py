@@ -23,7 +23,8 @@ class Trainable:
     _parameters: dict[str, Any] = {}  # noqa: RUF012 - replaced on the instance, never changed
     _iteration = 0
 
-    def __init__(self, config: Config | None = None) -> None:
+    def __init__(self, config: Config | None = None, logger_creator: None = None) -> None:
+        """Older subclasses pass `logger_creator` on. The tuner never gives one."""
         self.config = config if config is not None else {}
         self.setup(self.config, **self._parameters)
 
