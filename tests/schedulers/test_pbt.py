@@ -228,3 +228,23 @@ def test_pb2_keeps_counts_whole_and_refuses_a_start_outside_its_bounds():
     assert {type(taken.config["m"]["batch"]) for taken in takeovers} == {int}
     with pytest.raises(OptionError, match="m/batch=100"):
         population(scheduler(), historian(), space={"m": {"batch": 100}})
+
+
+def test_a_mutation_function_keeps_its_default_arguments():
+    assert walk({"x": lambda low=3, high=3: random.uniform(low, high)}, {}, steps=1) == [{"x": 3}]
+
+
+def test_a_range_inside_a_choice_is_drawn():
+    mutations = {"x": tune.choice([0.0, tune.uniform(2, 2)])}
+    assert {config["x"] for config in walk(mutations, {"x": 0.0})} == {0, 2}
+    assert {Mutations(mutations).filled({}, random.Random(seed))["x"] for seed in range(9)} == {0, 2}
+
+
+def test_checkpoints_that_never_come_with_the_metric_are_warned_of():
+    def program(config, weights):
+        while True:
+            yield Step({"score": config["lr"]}, 1)
+            yield Step({}, 1, ["weights"])
+
+    [warning] = population(pbt(perturbation_interval=3), program).state.remarks
+    assert warning.kind == "exploit-skipped" and "lack the metric" in warning.text

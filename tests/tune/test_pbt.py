@@ -12,6 +12,7 @@ import pytest
 import tunefork
 from tunefork import tune
 from tunefork._errors import OptionError
+from tunefork._store.record import Stretch
 from tunefork.tune.schedulers import PopulationBasedTraining, PopulationBasedTrainingReplay
 
 
@@ -160,3 +161,43 @@ def test_a_trainable_that_ignores_its_checkpoint_is_warned_of_and_the_run_ends(e
     assert capsys.readouterr().err.count("without calling tune.get_checkpoint()") == 1
     schedule = results.experiment.schedule()
     assert [(segment.first_step, segment.last_step) for segment in schedule.segments] == [(1, 6)]
+
+
+def test_an_older_trainable_that_ignores_checkpoint_dir_is_warned_of_and_the_run_ends(evolve, capsys):
+    def forgetful(config, checkpoint_dir=None):
+        for step in range(1, 7):
+            with tune.checkpoint_dir(step) as checkpoint_dir:
+                Path(checkpoint_dir, "w").touch()
+            tune.report(score=config["lr"] * step)
+
+    results = evolve(forgetful, stop={"training_iteration": 30})
+    assert max(result.metrics["training_iteration"] for result in results) < 30
+    assert capsys.readouterr().err.count("or using checkpoint_dir") == 1
+
+
+def test_a_replay_from_json_gives_the_trainable_the_values_of_its_space(fit, tmp_path):
+    first = lambda: 1  # noqa: E731
+    second = lambda: 2  # noqa: E731
+    space = {
+        "kind": tune.choice([int, float, str]),
+        "rule": tune.choice([first, second]),
+        "fixed": second,
+        "shape": tune.choice([None, ((1, 2), (3, 4))]),
+        "weights": {0: 1.0, 1: tune.uniform(0, 1)},
+    }
+    configs = [
+        {"kind": float, "rule": second, "fixed": second, "shape": None, "weights": {0: 1.0, 1: 0.5}},
+        {"kind": str, "rule": first, "fixed": second, "shape": ((1, 2), (3, 4)), "weights": {0: 1.0, 1: 0.7}},
+    ]
+    segments = tuple(Stretch(step, step, "a", config) for step, config in enumerate(configs, 1))
+    tunefork.Schedule("a", True, segments).to_json(tmp_path / "schedule.json")
+
+    def seen(config):
+        return repr({**config, "rule": config["rule"](), "fixed": config["fixed"]()})
+
+    def trainable(config):
+        tune.get_checkpoint()
+        tune.report({"seen": seen(config)}, checkpoint=tune.Checkpoint.from_dict({}))
+
+    [result] = fit(trainable, space, scheduler=PopulationBasedTrainingReplay(tmp_path / "schedule.json"))
+    assert list(result.metrics_dataframe["seen"]) == list(map(seen, configs))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numbers
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tunefork._errors import OptionError
 from tunefork._space.domains import Categorical, Domain, Float, Function, Integer, Normal
-from tunefork._space.sampling import seeded_globals
+from tunefork._space.sampling import drawn, seeded_globals
 from tunefork._space.tree import Path, assigned, has_path, name_of, value_at
 from tunefork._values import Config
 
@@ -26,7 +26,9 @@ class Mutations:
     def filled(self, config: Config, rng: random.Random) -> Config:
         """`config` with a first value for each mutated key that it lacks."""
         missing = [path for path in self._domains if not has_path(config, path)]
-        filled: Config = assigned(config, {path: _draw(self._domains[path], config, rng) for path in missing})
+        values = {path: _draw(self._domains[path], config, rng) for path in missing}
+        # A choice may hold further ranges.
+        filled: Config = drawn(assigned(config, values), rng)
         return filled
 
     def mutated(
@@ -38,7 +40,7 @@ class Mutations:
                 changes[path] = _draw(domain, config, rng)
             else:
                 changes[path] = _perturbed(value_at(config, path), domain, config, factors, rng)
-        mutated: Config = assigned(config, changes)
+        mutated: Config = drawn(assigned(config, changes), rng)
         return mutated
 
 
@@ -52,12 +54,23 @@ def _domains(given: Mapping[str, Any], under: Path) -> Iterator[tuple[Path, Doma
         elif isinstance(value, (list, tuple, range)):
             yield path, Categorical(value)
         elif callable(value):
-            yield path, Function(value)
+            yield path, Function(_without_arguments(value))
         else:
             raise OptionError(
                 f"hyperparam_mutations[{name_of(path)!r}] is {value!r}. Give a list, a range such as "
                 "tune.uniform(0, 1), a function of no arguments, or a dict of those."
             )
+
+
+def _without_arguments(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Unlike `sample_from`, a mutation must not get the config in place of a default, as in `lambda low=0: ...`."""
+    import inspect
+
+    try:
+        inspect.signature(function).bind()
+    except (TypeError, ValueError):
+        return function
+    return lambda: function()
 
 
 def _draw(domain: Domain, config: Config, rng: random.Random) -> Any:

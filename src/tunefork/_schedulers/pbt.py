@@ -95,6 +95,18 @@ class PopulationBasedTraining(Scheduler):
         restart = self._replacement(trial, self._ranking(), pause=self.search.crowded)
         return restart or (Pause() if self.search.crowded else Continue(checkpoint=True))
 
+    def on_unscored(self, trial: Trial, step: float) -> Decision:
+        member = self._members[trial.trial_id]
+        overdue = step >= max(self._burn_in, self._interval) + self._interval
+        if overdue and trial.checkpointed and member.score is None:
+            self.search.warn(
+                "exploit-skipped",
+                "PBT can't exploit, because the trial's checkpoints come in results that lack the metric. "
+                "Give both in one call: tune.report(metrics, checkpoint=...).",
+                trial,
+            )
+        return Continue()
+
     def replay_result(self, trial: Trial, step: float, score: float) -> None:
         self._take_in(trial, step, score)
 

@@ -8,6 +8,7 @@ from tunefork._core.decisions import Continue, Decision, Restart, Stop
 from tunefork._core.scheduler import Scheduler
 from tunefork._core.trial import Trial
 from tunefork._errors import OptionError
+from tunefork._space.domains import Categorical
 from tunefork._values import Config, to_plain
 
 
@@ -29,7 +30,7 @@ class ScheduleFollower(Scheduler):
         self._place = 0
 
     def first_config(self, config: Config, index: int) -> Config:
-        return _laid_over(config, self._stretches[0][1])
+        return _laid_over(config, self._stretches[0][1], self.search.space)
 
     def on_result(self, trial: Trial, step: float, score: float) -> Decision:
         return self.on_unscored(trial, step)
@@ -49,21 +50,29 @@ class ScheduleFollower(Scheduler):
             )
             return Continue()
         self._place = place
-        return Restart(_laid_over(trial.config, self._stretches[place][1]))
+        return Restart(_laid_over(trial.config, self._stretches[place][1], self.search.space))
 
 
-def _laid_over(own: Config, recorded: Config) -> Config:
-    """A recorded config is JSON. Where it only shows the script's own value, such as a class, keep that."""
+def _laid_over(own: Config, recorded: Config, space: object) -> Config:
+    """A recorded config is JSON. Where it only shows a value of the script's, such as a class, take that."""
     merged = dict(own)
-    for key, value in recorded.items():
+    keys = {str(key): key for key in own}
+    for name, value in recorded.items():
+        key = name if name in own else keys.get(name, name)
         mine = own.get(key)
-        if isinstance(mine, dict) and isinstance(value, dict):
-            merged[key] = _laid_over(mine, value)
-        elif key not in own or not _shows(value, mine):
+        domain = space.get(key) if isinstance(space, dict) else None
+        known = [*(domain.categories if isinstance(domain, Categorical) else ()), *[mine] * (key in own)]
+        # Only their line numbers tell lambdas apart, but an object's address differs in every process.
+        shown = [each for stable in (False, True) for each in known if _shows(value, each, stable)]
+        if shown:
+            merged[key] = shown[0]
+        elif isinstance(mine, dict) and isinstance(value, dict):
+            merged[key] = _laid_over({} if isinstance(domain, Categorical) else mine, value, domain)
+        else:
             merged[key] = tuple(value) if isinstance(mine, tuple) and isinstance(value, list) else value
     return merged
 
 
-def _shows(recorded: object, mine: object) -> bool:
-    shown = to_plain(mine, stable=True)
-    return type(shown) is type(recorded) and shown == to_plain(recorded, stable=True)
+def _shows(recorded: object, mine: object, stable: bool) -> bool:
+    shown = to_plain(mine, stable=stable)
+    return type(shown) is type(recorded) and shown == to_plain(recorded, stable=stable)

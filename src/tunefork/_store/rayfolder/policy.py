@@ -60,7 +60,7 @@ def read_policy(path: str | os.PathLike[str]) -> Lineage:
     """The schedule that one `pbt_policy_*.txt` states, without the ancestry that its trial threw away."""
     file = Path(os.path.expanduser(path))
     if not file.is_file():
-        folder = file if file.is_dir() else file.parent
+        folder = (file if file.is_dir() else file.parent).absolute()
         there = sorted(found.name for found in folder.glob("pbt_policy_*.txt"))
         hint = f"The policy files in {folder} are: {', '.join(there)}." if there else f"{folder} has none."
         raise FolderError(f"{file} is not a policy file (pbt_policy_<trial id>.txt). {hint}")

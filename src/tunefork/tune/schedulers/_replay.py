@@ -23,7 +23,7 @@ class PopulationBasedTrainingReplay(ScheduleFollower):
 
         if isinstance(policy_file, Schedule):
             segments = policy_file.segments
-        elif isinstance(policy_file, dict):
+        elif isinstance(policy_file, dict) and "segments" in policy_file:
             segments = tuple(Stretch(**segment) for segment in policy_file["segments"])
         elif not isinstance(policy_file, (str, os.PathLike)):
             raise OptionError(
