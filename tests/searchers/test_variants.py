@@ -86,3 +86,12 @@ def test_constant_grid_search_keeps_the_draws_across_a_grid():
     space = {"g": tune.grid_search([1, 2]), "x": tune.uniform(0, 1)}
     a, b, c, d = (config["x"] for config in configs(space, 2, constant_grid_search=True))
     assert a == b != c == d
+
+
+def test_sample_from_may_wrap_a_part_of_the_config_and_ask_for_an_absent_attribute():
+    space = {
+        "a": tune.sample_from(lambda spec: [{"inner": spec.config.n}, getattr(spec.config, "absent", 7)]),
+        "n": {"x": tune.sample_from(lambda: 2)},
+    }
+    [config] = configs(space)
+    assert config["a"] == [{"inner": {"x": 2}}, 7] and type(config["a"][0]["inner"]) is dict

@@ -327,3 +327,8 @@ def test_an_unknown_option_of_any_config_is_refused_with_the_nearest():
     ]:
         with pytest.raises(OptionError, match=f"no option '{name}'"):
             make(**{name: 1})
+
+
+def test_a_name_too_long_for_a_folder_is_refused():
+    with pytest.raises(OptionError, match="255 bytes"):
+        tune.RunConfig(name="é" * 128)

@@ -75,12 +75,17 @@ class _Resolver:
                 circle = " -> ".join(name_of(step) for step in [*self._open, path])
                 raise OptionError(f"The sample_from functions depend on each other in a circle: {circle}.")
             self._open.append(path)
-            value = function.call(_View(self, ()))
-            if isinstance(value, _View):
-                value = self.resolve(value._path)
+            value = self._without_views(function.call(_View(self, ())))
             self.space = assigned(self.space, {path: _without_ranges(value, self._rng)})
             self._open.pop()
         return value_at(self.space, under)
+
+    def _without_views(self, value: Any) -> Any:
+        if isinstance(value, _View):
+            return self.resolve(value._path)
+        if type(value) is dict:
+            return {key: self._without_views(item) for key, item in value.items()}
+        return type(value)(map(self._without_views, value)) if type(value) in (list, tuple) else value
 
 
 class _View(dict[Any, Any]):
@@ -113,6 +118,6 @@ class _View(dict[Any, Any]):
         return self[key] if key in self else default  # noqa: SIM401 - this is get
 
 
-class _UnknownKeyError(OptionError, KeyError):
+class _UnknownKeyError(OptionError, KeyError, AttributeError):
     def __str__(self) -> str:
         return str(self.args[0])

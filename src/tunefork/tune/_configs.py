@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from tunefork.tune._callbacks import Callback
     from tunefork.tune._reporters import CLIReporter
 
+_LONGEST_NAME = 255
+
 
 @known_fields
 @dataclass
@@ -156,6 +158,8 @@ class RunConfig:
         self.failure_config = self.failure_config or FailureConfig()
         self.checkpoint_config = self.checkpoint_config or CheckpointConfig()
         of_kind("name", self.name, str, "text")
+        if any(len(part) > _LONGEST_NAME for part in os.fsencode(self.name or "").split(b"/")):
+            raise OptionError(f"name is too long for a folder. Keep it within {_LONGEST_NAME} bytes.")
         of_kind("failure_config", self.failure_config, FailureConfig, "a FailureConfig")
         of_kind("checkpoint_config", self.checkpoint_config, CheckpointConfig, "a CheckpointConfig")
         of_kind("sync_config", self.sync_config, SyncConfig, "a SyncConfig")
