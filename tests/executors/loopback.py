@@ -16,9 +16,9 @@ import psutil
 MARK = "LOOPBACK_NODE"
 # So that Ray notices a dead node in a few seconds, and still bears with a busy machine.
 _HEALTH = {
-    "health_check_initial_delay_ms": 0,
+    "health_check_initial_delay_ms": 10_000,
     "health_check_period_ms": 500,
-    "health_check_failure_threshold": 4,
+    "health_check_failure_threshold": 6,
 }
 
 

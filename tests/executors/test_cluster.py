@@ -238,6 +238,7 @@ def test_only_the_first_node_of_a_trial_reports_and_a_failure_on_any_ends_all(st
     assert len({tuple(meeting) for _, *meeting in notes("steps")}) == 1
     (error,) = tmp_path.glob("run/*/error.txt")
     assert "node 1" in error.read_text() and "ValueError: the second node broke" in error.read_text()
+    assert 'script.py", line' in error.read_text() and "raise ValueError(" in error.read_text()
     assert [psutil.pid_exists(pid) for pid in notes("pids")] == [False, False]
 
 

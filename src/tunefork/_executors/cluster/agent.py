@@ -62,11 +62,16 @@ class Agent:
             return OptionError(f"{node} can't run the trials. {refusal.rstrip()}{hint}")
         return None
 
-    def exchange(self, turn: int, listens: bool, commands: bytes) -> bytes | None:
-        """Pass commands on. One call at a time `listens`: it returns when there are messages."""
+    def tell(self, commands: bytes) -> None:
+        """The commands come framed for the host, as one value: Ray takes long over each argument."""
         with self._writing:
-            self._line.send((turn, listens, commands))
-        return self._line.answer() if listens else None
+            self._line.socket.sendall(commands)
+
+    def listen(self, commands: bytes) -> bytes:
+        """Like `tell`, but it returns when there are messages. There is one such call at a time."""
+        self.tell(commands)
+        messages: bytes = self._line.answer()
+        return messages
 
     def close(self) -> None:
         """Returns when the node's attempts are gone."""

@@ -13,7 +13,7 @@ import socket
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 from tunefork._errors import TuneError
 from tunefork._executors.executor import Message
@@ -55,7 +55,7 @@ class _Reserved(Slots):
 class _Host:
     def __init__(self, executor: LocalExecutor, line: Line) -> None:
         self._executor, self._line = executor, line
-        self._batches: dict[int, tuple[bool, bytes]] = {}
+        self._batches: dict[int, tuple[bool, list[tuple[Any, ...]]]] = {}
         self._turn = 0
         self._listening = False
         self._messages: list[Message | Rendezvous] = []
@@ -70,7 +70,7 @@ class _Host:
                 listens, commands = self._batches.pop(self._turn)
                 self._turn += 1
                 self._listening |= listens
-                for name, *arguments in pickle.loads(commands):
+                for name, *arguments in commands:
                     getattr(self if name == "lead" else self._executor, name)(*arguments)
             if self._listening and self._messages:
                 self._line.send(pickle.dumps(self._messages))

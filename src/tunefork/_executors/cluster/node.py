@@ -19,8 +19,11 @@ from tunefork._executors.cluster.inbox import Inbox
 from tunefork._executors.cluster.parcel import Parcel
 from tunefork._executors.executor import Message
 from tunefork._version import __version__
+from tunefork._worker.protocol import frame
 
 _Actor: Any = ray.remote(Agent)
+# One call listens, while others bring commands or close the agent. Ray need keep no record of each.
+_OPTIONS = {"num_cpus": 0, "max_concurrency": 3, "enable_task_events": False}
 
 
 class Node:
@@ -44,8 +47,7 @@ class Node:
     def open(self, parcel: Parcel, folder: Path) -> None:
         self._probe = _new_probe(folder)
         here = NodeAffinitySchedulingStrategy(self.node_id, soft=False)
-        # One call listens, while others bring commands or close the agent.
-        self._agent = _Actor.options(num_cpus=0, max_concurrency=3, scheduling_strategy=here).remote()
+        self._agent = _Actor.options(**_OPTIONS, scheduling_strategy=here).remote()
         call = self._agent.open.remote(__version__, self.address, self._probe, parcel.orders, parcel.job)
         self._inbox.expect(call, self._on_opened, self._on_error)
 
@@ -57,7 +59,8 @@ class Node:
         """The call that carries an answer also waits for the next report, so a report costs one call."""
         if self._closed or not self.ready or (self._listening and not self._commands):
             return
-        call = self._agent.exchange.remote(self._turn, not self._listening, pickle.dumps(self._commands))
+        method = self._agent.tell if self._listening else self._agent.listen
+        call = method.remote(frame((self._turn, not self._listening, self._commands)))
         self._turn, self._listening, self._commands = self._turn + 1, True, []
         self._inbox.expect(call, self._on_messages, self._on_error)
 
