@@ -31,6 +31,7 @@ STEPS = 12
 TRIALS = 6
 KILLS_A_SEARCH = 5
 GRACE_SECONDS = 2.0
+LEAK_SECONDS = 30.0
 PATIENCE_SECONDS = 300
 MARK = "TUNEFORK_SOAK_FOLDER"
 VICTIMS = ("driver", "worker", "driver", "template", "driver", "worker")
@@ -39,6 +40,7 @@ PLACES = ("journal", "tables", "result.json", "progress.csv")
 FAULTS = (
     *(f"{fault} in {place}" for fault in ("lost", "doubled") for place in PLACES),
     "processes left",
+    "processes left for good",
     "folders that won't resume",
     "killed runs shown as running",
 )
@@ -183,8 +185,12 @@ class Soak:
     def await_end(self, processes: list[psutil.Process], since: float) -> None:
         while (processes := list(filter(is_alive, processes))) and time.monotonic() < since + GRACE_SECONDS:
             time.sleep(0.005)
-        self.slowest = max(self.slowest, time.monotonic() - since)
         self.counts["processes left"] += len(processes)
+        # A starved machine ends them late; a leak never does.
+        while (processes := list(filter(is_alive, processes))) and time.monotonic() < since + LEAK_SECONDS:
+            time.sleep(0.05)
+        self.slowest = max(self.slowest, time.monotonic() - since)
+        self.counts["processes left for good"] += len(processes)
         for process in processes:
             with suppress(psutil.Error):
                 process.kill()

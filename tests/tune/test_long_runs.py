@@ -48,9 +48,10 @@ def await_file(name):
 def start_children():
     fork = os.fork()
     if not fork:
+        os.setsid()
         time.sleep(60)
         os._exit(0)
-    program = subprocess.Popen(["sleep", "60"], start_new_session=True)
+    program = subprocess.Popen(["sleep", "60"], start_new_session=True, env={"PATH": os.defpath})
     with open(HOME / "pids", "a") as file:
         print(os.getpid(), fork, program.pid, file=file)
 

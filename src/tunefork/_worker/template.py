@@ -10,6 +10,7 @@ import atexit
 import ctypes
 import gc
 import os
+import resource
 import select
 import shutil
 import signal
@@ -17,7 +18,7 @@ import socket
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
@@ -30,6 +31,14 @@ from tunefork._worker.protocol import Assignment, Line
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
+_ATTEMPT_HANDLERS = (
+    (signal.SIGCHLD, int(signal.SIG_DFL)),
+    (signal.SIGHUP, int(signal.SIG_DFL)),
+    (signal.SIGINT, signal.default_int_handler),
+)
+# RLIMIT_LOCKS, which Linux doesn't enforce. Unlike a variable or a session, no fork, exec or setsid sheds it.
+_MARK = 10
+_MARK_BASE = 1 << 40
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -79,6 +88,23 @@ def serve(line: Line, job: Job | None, shell: Job, modules: Iterable[str], scrat
             os._exit(0)
 
 
+def end_descendants_of(template: int) -> None:
+    """In the driver, for a template that was killed and so could not do it."""
+    ended: set[int] = set()
+    while found := {pid for pid in _marked(_MARK_BASE + template) if pid not in ended}:
+        for pid in found:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        ended |= found
+
+
+def _marked(mark: int) -> Iterator[int]:
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with suppress(OSError):
+            if resource.prlimit(pid, _MARK)[0] == mark:
+                yield pid
+
+
 def _warm(modules: Iterable[str]) -> None:
     for name in modules:
         with suppress(Exception):
@@ -102,6 +128,8 @@ class _Template:
         """Signals from the terminal are for the driver, which must be the one to stop the run."""
         with suppress(PermissionError):
             os.setsid()
+        with suppress(OSError, ValueError):
+            resource.setrlimit(_MARK, (_MARK_BASE + os.getpid(), resource.getrlimit(_MARK)[1]))
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         surroundings.own_standard_streams()
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
@@ -154,9 +182,8 @@ class _Template:
             _prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
             _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
             signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            signal.signal(signal.SIGHUP, signal.SIG_DFL)
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+            for number, handler in _ATTEMPT_HANDLERS:
+                attempt.set_handler(number, handler)
             self._line.socket.close()
             os.environ[protocol.ATTEMPT_VARIABLE] = key
             attempt.run_attempt(session.begin(assignment, self._job, main=True), warm=self._job is not None)
@@ -199,9 +226,13 @@ class _Template:
 
 def _children() -> set[int]:
     try:
-        with open(f"/proc/self/task/{os.getpid()}/children", "rb", buffering=0) as file:
-            return set(map(int, file.read().split()))
+        file = os.open(f"/proc/self/task/{os.getpid()}/children", os.O_RDONLY)
     except FileNotFoundError:
         import psutil
 
         return {child.pid for child in psutil.Process().children()}
+    listed = b""
+    while more := os.read(file, 400):
+        listed += more
+    os.close(file)
+    return set(map(int, listed.split()))

@@ -206,7 +206,9 @@ class _Template:
         except EOFError:
             self._site.board.forget(self._line.socket)
             self.close()
-            _end_strays(self._site.board.environment[protocol.TOKEN_VARIABLE], session=self._pid)
+            from tunefork._worker.template import end_descendants_of
+
+            end_descendants_of(self._pid)
             exits = [(key, "the process that it was forked from was killed") for key in sorted(self._keys)]
         for key, detail in exits:
             self._keys.discard(key)
@@ -262,25 +264,16 @@ class _Interpreters:
         return process.returncode
 
 
-def _end_strays(
-    token: str, key: str | None = None, group: int | None = None, session: int | None = None
-) -> None:
-    """Without a subreaper, an attempt's descendants are known by their group or session, or by its variables.
-
-    Variables alone would miss forks, such as data loaders: they show those that the driver started with.
-    """
+def _end_strays(token: str, key: str, group: int) -> None:
+    """Without a subreaper, an attempt's descendants are known by their group, or by its variables."""
     import psutil
 
-    if group and sys.platform != "win32":
+    if sys.platform != "win32":
         with suppress(OSError):
             os.killpg(group, signal.SIGKILL)
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if session and os.getsid(process.pid) == session:
-                # The whole group at once, so that none of it can fork in between.
-                os.killpg(os.getpgid(process.pid), signal.SIGKILL)
-                continue
             variables = process.environ()
             ours = variables.get(protocol.TOKEN_VARIABLE) == token
-            if ours and key in (None, variables.get(protocol.ATTEMPT_VARIABLE)):
+            if ours and key == variables.get(protocol.ATTEMPT_VARIABLE):
                 process.kill()
