@@ -195,6 +195,7 @@ def test_a_quantised_value_stays_on_its_grid():
     [
         {"hyperparam_mutations": None},
         {"hyperparam_mutations": {"lr": 0.1}},
+        {"hyperparam_mutations": {"betas": (tune.uniform(0, 1), tune.uniform(0, 1))}},
         {"quantile_fraction": 0.6},
         {"perturbation_interval": 0},
         {"resample_probability": 2},
@@ -248,3 +249,16 @@ def test_checkpoints_that_never_come_with_the_metric_are_warned_of():
 
     [warning] = population(pbt(perturbation_interval=3), program).state.remarks
     assert warning.kind == "exploit-skipped" and "lack the metric" in warning.text
+
+
+def test_an_entry_of_a_tuple_is_mutated_by_its_position():
+    [config] = walk({"betas": {0: tune.uniform(0, 1)}}, {"betas": (0.5, 0.9)}, factors=(1.2, 1.2), steps=1)
+    assert config == {"betas": (0.6, 0.9)}
+
+
+@pytest.mark.parametrize(
+    ("size", "interval", "words"), [(1, 2, "population of one"), (3, 60, "reached training_iteration=60")]
+)
+def test_a_run_in_which_pbt_can_do_nothing_says_so(size, interval, words):
+    [warning] = population(pbt(perturbation_interval=interval), historian(), size, workers=2).state.remarks
+    assert words in warning.text

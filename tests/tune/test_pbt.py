@@ -11,7 +11,7 @@ import pytest
 
 import tunefork
 from tunefork import tune
-from tunefork._errors import OptionError
+from tunefork._errors import MetricError, OptionError
 from tunefork._store.record import Stretch
 from tunefork.tune.schedulers import PopulationBasedTraining, PopulationBasedTrainingReplay
 
@@ -201,3 +201,9 @@ def test_a_replay_from_json_gives_the_trainable_the_values_of_its_space(fit, tmp
 
     [result] = fit(trainable, space, scheduler=PopulationBasedTrainingReplay(tmp_path / "schedule.json"))
     assert list(result.metrics_dataframe["seen"]) == list(map(seen, configs))
+
+
+def test_a_misspelt_time_attr_is_not_called_the_objective(fit):
+    scheduler = PopulationBasedTraining("epochs", hyperparam_mutations={"lr": [1, 2]})
+    with pytest.raises(MetricError, match=r"(?s)counts time by 'epochs'.*Pass time_attr=.epoch."):
+        fit(lambda _: {"x": 1, "epoch": 1}, metric="x", mode="max", scheduler=scheduler, num_samples=2)

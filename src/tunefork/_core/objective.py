@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from tunefork._core.search import Search
 from tunefork._core.trial import Trial
 from tunefork._errors import did_you_mean, listed, near_matches
 from tunefork._values import BOOKKEEPING, Row
+
+COUNTS_TIME = "The scheduler counts time by"
 
 _SILENT_TRIALS = 3
 _OFF = "To run on regardless, pass check_metric=False to TuneConfig or tune.run."
@@ -21,11 +21,11 @@ class ObjectiveWatch:
     """Gives a fault only while no trial has ever reported the objective, so it never stops a sound run."""
 
     def __init__(
-        self, search: Search, objectives: Iterable[str], others: dict[str, str], strict: bool
+        self, search: Search, objectives: dict[str, str], others: dict[str, str], strict: bool
     ) -> None:
-        """`others` maps further names, which are only warned of, to what uses them."""
+        """Both map a name to what uses it. The `others` are only warned of."""
         self._search = search
-        self._objectives = list(dict.fromkeys(objectives))
+        self._objectives = objectives
         self._unseen = set(self._objectives)
         self._others = dict(others)
         self._strict = strict
@@ -40,7 +40,7 @@ class ObjectiveWatch:
             value = row.get(name)
             if value is not None and not isinstance(value, (int, float)):
                 refusal = (
-                    f"The tuner optimises {name!r}, but trial {trial.trial_id} reported it as "
+                    f"{self._objectives[name]} {name!r}, but trial {trial.trial_id} reported it as "
                     f"{'text' if isinstance(value, str) else 'a ' + type(value).__name__}: {value!r:.80}. "
                     "Report one number, or None where there is no value."
                 )
@@ -66,9 +66,10 @@ class ObjectiveWatch:
             name = next(name for name in self._objectives if name in self._unseen)
             names = sorted(trial.latest.keys() - BOOKKEEPING)
             near = near_matches(name, names)
-            fix = f'Pass metric="{near[0]}", or report' if near else "Choose one of those, or report"
+            option = "time_attr" if self._objectives[name] == COUNTS_TIME else "metric"
+            fix = f'Pass {option}="{near[0]}", or report' if near else "Choose one of those, or report"
             self.fault = (
-                f"The tuner optimises {name!r}, but trial {trial.trial_id} reported only: "
+                f"{self._objectives[name]} {name!r}, but trial {trial.trial_id} reported only: "
                 f"{listed(names) or 'empty results'}.\n"
                 + f"{did_you_mean(name, names)} {fix} the value as {name!r}.\n{_OFF}".lstrip()
             )
@@ -94,7 +95,7 @@ class ObjectiveWatch:
             return
         self._compared.update(row)
         names = sorted(row.keys() - BOOKKEEPING)
-        users = {**self._others, **dict.fromkeys(sorted(self._unseen), "The tuner optimises")}
+        users = {**self._others, **{name: self._objectives[name] for name in sorted(self._unseen)}}
         for name, user in users.items():
             if name not in self._suspected and (hint := did_you_mean(name, names)):
                 self._suspected.add(name)

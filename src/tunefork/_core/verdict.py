@@ -6,6 +6,7 @@ import math
 
 from tunefork._core.decisions import Continue, Decision, Pause, Restart, Stop
 from tunefork._core.events import Reported
+from tunefork._core.objective import COUNTS_TIME
 from tunefork._core.rules import Rules
 from tunefork._core.search import Search
 from tunefork._core.trial import Trial
@@ -29,13 +30,14 @@ class Judge:
         scheduler.start()
         wanted = rules.searcher.metric
         names = [search.metric, self._metric, *(wanted if isinstance(wanted, list) else [wanted])]
-        names += [scheduler.time_attr] if scheduler.requires_attrs else []
-        self.objectives: list[str] = [name for name in names if name]
+        self.objectives: dict[str, str] = {name: "The tuner optimises" for name in names if name}
+        if scheduler.requires_attrs:
+            self.objectives.setdefault(scheduler.time_attr, COUNTS_TIME)
         self.others = dict.fromkeys(rules.stop_at, "The stop condition waits for")
         if rules.stopper:
             self.others.update(dict.fromkeys(rules.stopper._join_search(search), "The stopper watches"))
         if not scheduler.requires_attrs:
-            self.others[scheduler.time_attr] = "The scheduler counts time by"
+            self.others[scheduler.time_attr] = COUNTS_TIME
         if rules.keep.score:
             self.others[rules.keep.score] = "Checkpoints are ranked by"
 

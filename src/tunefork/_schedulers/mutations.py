@@ -51,6 +51,11 @@ def _domains(given: Mapping[str, Any], under: Path) -> Iterator[tuple[Path, Doma
             yield from _domains(value, path)
         elif isinstance(value, Domain):
             yield path, value
+        elif isinstance(value, (list, tuple)) and any(isinstance(item, Domain) for item in value):
+            raise OptionError(
+                f"hyperparam_mutations[{name_of(path)!r}] is a list of ranges, but a list here means a choice. "
+                "To mutate the entries of a list or tuple, give a dict by position: {0: ..., 1: ...}."
+            )
         elif isinstance(value, (list, tuple, range)):
             yield path, Categorical(value)
         elif callable(value):

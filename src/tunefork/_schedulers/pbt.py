@@ -80,6 +80,10 @@ class PopulationBasedTraining(Scheduler):
         if self.search.num_samples < 0:
             raise OptionError("PBT needs a population of a fixed size. Give num_samples a number above 1.")
         self._members: dict[str, Member] = {}
+        self._was_due = False
+        if self.search.planned == 1:
+            text = "PBT has a population of one, so there is nothing to copy from. Raise num_samples."
+            self.search.warn("search", text)
 
     def first_config(self, config: Config, index: int) -> Config:
         return self._mutations.filled(config, stream(self.search.seed, "first", index))
@@ -118,6 +122,17 @@ class PopulationBasedTraining(Scheduler):
                 member.sent_back_from = trial.step
             member.scored_at = member.perturbed_at = donor.scored_at
 
+    def on_trial_ended(self, trial: Trial) -> None:
+        if self._was_due or self.search.crowded or self.search.state.running:
+            return
+        if trial.status == "TERMINATED" and (self.metric or self.search.metric) in trial.latest:
+            self.search.warn(
+                "search",
+                f"PBT changed nothing, because no trial reached {self.time_attr}="
+                f"{max(self._interval, self._burn_in):g}. Lower perturbation_interval or burn_in_period, or "
+                "count them in another time_attr.",
+            )
+
     def on_free_slot(self, can_add: bool) -> Mapping[str, Decision]:
         state = self.search.state
         if can_add or (self._synch and state.running):
@@ -149,6 +164,7 @@ class PopulationBasedTraining(Scheduler):
         """Remember the result. True when the trial's turn to be judged has come."""
         member = self._members[trial.trial_id]
         due = step >= self._burn_in and step - member.perturbed_at >= self._interval
+        self._was_due |= due
         if trial.checkpointed or (due and trial.can_pause):
             member.score, member.scored_at = score, step
         if due and self.search.state.checkpoints_unread:
