@@ -131,3 +131,9 @@ def test_a_notebook_runs_its_own_functions_and_updates_one_table_in_place(tmp_pa
     assert "2/2 trials ended" in table and "<td>11</td>" in table and "&lt;b&gt;" in table
     assert "".join(output.get("text", "") for output in outputs).count(") hello") == 2
     assert notebook.cells[2].outputs[0].data["text/plain"] == "11"
+
+
+def test_a_reporter_can_show_the_columns_that_the_tuner_adds(fit, capsys):
+    reporter = tune.CLIReporter(metric_columns=["timesteps_total", "iterations_since_restore"])
+    fit(lambda _: ({"timesteps_this_iter": 5} for _ in range(3)), verbose=1, progress_reporter=reporter)
+    assert re.search(r"TERMINATED +15 +3\n", capsys.readouterr().out)

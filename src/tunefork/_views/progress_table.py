@@ -15,6 +15,8 @@ from tunefork._space.tree import has_path, name_of, value_at, variables
 from tunefork._values import BOOKKEEPING, Row, finite, flatten, is_number, to_plain
 
 _INFERRED_PARAMETERS = 6
+_ROW_ONLY = (BOOKKEEPING | {"timesteps_total", "episodes_total"}) - {"training_iteration", "time_total_s"}
+"""Columns that the tuner adds to a row, and that a trial doesn't keep."""
 
 
 @dataclass
@@ -48,6 +50,9 @@ class ProgressTable:
         self._top: list[tuple[float, int, float, Trial]] = []
         self._recent: deque[Trial] = deque(maxlen=max(layout.rows, 1))
         self._seen: dict[str, None] = {}
+        asked = {*(layout.metrics or ()), *layout.extra_metrics}
+        self._asked_of_tuner = asked & _ROW_ONLY
+        self._from_rows: dict[str, Row] = {}
         for trial in self._state.trials.values():
             self.on_result(trial, trial.latest)
             if trial.ended:
@@ -58,6 +63,8 @@ class ProgressTable:
         value = finite(row.get(self._metric or ""))
         if value is not None:
             self._values[trial.trial_id] = value
+        if self._asked_of_tuner:
+            self._from_rows[trial.trial_id] = {name: row.get(name) for name in self._asked_of_tuner}
         if len(self._seen) <= self._layout.inferred:
             self._seen.update(
                 (name, None) for name, cell in row.items() if name not in BOOKKEEPING and is_number(cell)
@@ -119,6 +126,7 @@ class ProgressTable:
                 {"training_iteration": clock.step, "time_total_s": round(clock.seconds, 1)} if clock else {}
             )
             values.update(trial.latest)
+            values.update(self._from_rows.get(trial.trial_id, {}))
             shown = [*(self._parameter(trial, name) for name in parameters), *map(values.get, metrics)]
             body.append([trial.trial_id, trial.status, *map(self._text, shown)])
         # Lightning trials report "lr", which is often a parameter too.
