@@ -10,7 +10,7 @@ from tunefork._analysis.scores import Rule
 from tunefork._analysis.wording import shown
 from tunefork._values import Row, finite
 
-_RATE = re.compile(r"(.*/)?(lr([-_/.\d].*)?|(cur_|current_)?(lr|learning_rate))", re.IGNORECASE)
+RATE = re.compile(r"(.*/)?(lr([-_/.\d].*)?|(cur_|current_)?(lr|learning_rate))", re.IGNORECASE)
 _SHORTEST_JUDGED = 8
 _SHORTEST_PLATEAU = 5
 _LEAST_GAIN = 0.002
@@ -18,7 +18,7 @@ _LEAST_GAIN = 0.002
 
 def judged_rates(rows: list[Row], names: Iterable[str], rule: Rule) -> list[str]:
     """The learning rates among `names`, where the history is long enough to tell a plateau."""
-    rates = [name for name in names if _RATE.fullmatch(name) and name != rule.metric]
+    rates = [name for name in names if RATE.fullmatch(name) and name != rule.metric]
     return rates if rates and len(_values(rows, rule.metric)) >= _SHORTEST_JUDGED else []
 
 

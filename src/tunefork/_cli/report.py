@@ -11,7 +11,7 @@ import click
 from tunefork._analysis.experiment import Experiment
 from tunefork._analysis.scores import SCOPES
 from tunefork._cli import _reading
-from tunefork._cli.status import _snapshots
+from tunefork._cli.status import snapshots
 
 # Each writing is several megabytes, and the page reloads no sooner.
 _PAUSE_S = 2
@@ -61,7 +61,7 @@ def command(
 
     if watch:
         with suppress(KeyboardInterrupt):
-            for number, experiment in enumerate(_snapshots(folder)):
+            for number, experiment in enumerate(snapshots(folder)):
                 if experiment.record.running is False:
                     break
                 write(experiment, live=True)

@@ -60,20 +60,20 @@ def _redraw(folder: str) -> None:
     from rich.text import Text
 
     with Live(auto_refresh=False) as live:
-        for experiment in _snapshots(folder):
+        for experiment in snapshots(folder):
             live.update(Text(status_text(experiment.record, *live.console.size)), refresh=True)
 
 
 def _append(folder: str, as_json: bool) -> None:
     previous = None
-    for experiment in _snapshots(folder):
+    for experiment in snapshots(folder):
         text = _json(experiment.record, indent=None) if as_json else status_text(experiment.record) + "\n"
         if text != previous:
             click.echo(text)
         previous = text
 
 
-def _snapshots(folder: str) -> Iterator[Experiment]:
+def snapshots(folder: str) -> Iterator[Experiment]:
     told: set[str] = set()
     while True:
         started = time.monotonic()

@@ -17,6 +17,9 @@ from tunefork._worker.job import Job
 from tunefork._worker.session import AttemptOver, Session
 from tunefork._worker.trainable import Trainable, is_class, save_into
 
+# A fork pays for each page that it touches, and the enum conversions of signal.signal touch some fifty.
+set_handler = sys.modules["_signal"].signal
+
 
 class _Terminated(SystemExit):
     pass
@@ -27,10 +30,11 @@ def run_attempt(session: Session, warm: bool = False) -> NoReturn:
     main = os.getpid()
     code = 1
     try:
-        signal.signal(signal.SIGTERM, _unwind)
+        set_handler(signal.SIGTERM, _unwind)
         try:
             job, assignment = session.job(), session.packed
-            os.environ.update(assignment.environment)
+            for name, value in assignment.environment.items():
+                os.environ[name] = value
             surroundings.enter_folder(assignment, job)
             surroundings.limit_threads(assignment.threads)
             surroundings.seed_generators(assignment)
@@ -177,7 +181,7 @@ def _leave(code: int) -> NoReturn:
 
 
 def _default_in_child() -> None:
-    if signal.getsignal(signal.SIGTERM) is _unwind:
+    if sys.modules["_signal"].getsignal(signal.SIGTERM) is _unwind:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 

@@ -16,7 +16,7 @@ _PLAIN = frozenset({float, int, str, bool, type(None)})
 
 def plain_metrics(metrics: object) -> Row:
     """A dict of metrics, or one number, which goes by the name DEFAULT_METRIC."""
-    if isinstance(metrics, Mapping):
+    if isinstance(metrics, (dict, Mapping)):
         # The row's "config" is the trial's own.
         return {str(key): _plain(value) for key, value in metrics.items() if key != "config"}
     value = _plain(metrics)

@@ -12,7 +12,6 @@ import gc
 import os
 import resource
 import select
-import shutil
 import signal
 import socket
 import sys
@@ -23,6 +22,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
+from tunefork._store import checkpoints
 from tunefork._worker import attempt, protocol, session, surroundings
 from tunefork._worker.children import prepare_for_children
 from tunefork._worker.fork_safety import fork_is_safe
@@ -83,7 +83,7 @@ def serve(line: Line, job: Job | None, shell: Job, modules: Iterable[str], scrat
         try:
             template.end_everything()
             if template.driver_is_gone():
-                shutil.rmtree(scratch, ignore_errors=True)
+                checkpoints.discard(scratch)
         finally:
             os._exit(0)
 

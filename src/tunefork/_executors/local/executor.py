@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-import shutil
 import socket
-import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
@@ -75,8 +73,7 @@ class LocalExecutor:
         self._slots.check(resources)
 
     def open(self, resources: Resources) -> None:
-        too_long = len(tempfile.gettempdir()) > _LONGEST_SOCKET_FOLDER and os.path.isdir("/tmp")
-        self._scratch = tempfile.mkdtemp(prefix="tunefork-", dir="/tmp" if too_long else None)
+        self._scratch = _private_folder()
         try:
             board = self._board = Switchboard(self._scratch, self._on_message)
             self._site = Site(self._job, self._job_file, board, self._scratch, self._on_exit, self._libraries)
@@ -154,7 +151,7 @@ class LocalExecutor:
         if self._board:
             self._board.close()
         self._launcher = self._board = None
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        checkpoints.discard(self._scratch)
 
     def _job_file(self) -> str:
         """Written when first needed: a fork needs none, and the job may hold a large data set."""
@@ -263,3 +260,18 @@ class LocalExecutor:
             log = os.path.join(assignment.folder, self._job.logs[1])
             ended = Ended(trial_id, "failed", deaths.explain(attempt.exit, log))
         self._messages.append(ended)
+
+
+def _private_folder() -> str:
+    """Made without tempfile where that can be: it loads three compression libraries, which every fork would map."""
+    root = os.path.abspath(os.environ.get("TMPDIR") or os.environ.get("TEMP") or "/tmp")
+    if len(root) > _LONGEST_SOCKET_FOLDER:
+        root = "/tmp"
+    path = os.path.join(root, f"tunefork-{os.urandom(6).hex()}")
+    try:
+        os.mkdir(path, 0o700)
+    except OSError:
+        import tempfile
+
+        return tempfile.mkdtemp(prefix="tunefork-")
+    return path

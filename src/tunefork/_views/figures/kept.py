@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import Any
 
-from tunefork._analysis.diagnosis_plateau import _RATE
+from tunefork._analysis.diagnosis_plateau import RATE
 from tunefork._analysis.scores import STEP
 from tunefork._store.record import Exploit, Lineage, RunRecord, TrialRecord
 from tunefork._values import BOOKKEEPING, Row, finite, is_number
@@ -114,4 +114,4 @@ def _own(record: object, base: Any) -> dict[str, Any]:
 
 @cache
 def _is_rate(name: str) -> bool:
-    return _RATE.fullmatch(name) is not None
+    return RATE.fullmatch(name) is not None
