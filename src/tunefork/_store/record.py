@@ -113,6 +113,12 @@ class TrialRecord(ABC):
         path = self.folder / name
         return path if path.is_dir() else None
 
+    def taken_checkpoint(self) -> tuple[int, Path] | None:
+        """The step and path of another trial's checkpoint, where the last row's weights come from it and this
+        trial has saved none since. Its own checkpoints then hold weights that it threw away.
+        """
+        return None
+
 
 @dataclass(kw_only=True, eq=False)
 class RunRecord(ABC):

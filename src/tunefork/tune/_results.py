@@ -89,6 +89,8 @@ class ExperimentAnalysis:
 
     @property
     def best_checkpoint(self) -> Checkpoint | None:
+        if self.best_trial._record.taken_checkpoint():
+            return self.best_trial.checkpoint
         checkpoint: Checkpoint | None = self.get_best_checkpoint(self.best_trial)
         return checkpoint
 
