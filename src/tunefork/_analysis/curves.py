@@ -6,9 +6,10 @@ One trial's rows are held at a time, and one arrangement's values; neither panda
 from __future__ import annotations
 
 import math
+import operator
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -137,7 +138,9 @@ class _Reader:
         found: dict[str, list[_Series]] = {}
         for trial in trials:
             rows = trial.rows([self._x, *self._asked] if self._asked else None)
-            xs = [finite(row.get(self._x)) for row in rows]
+            cells = [row.get(self._x) for row in rows]
+            rising = _rising(cells)
+            xs: Sequence[float | None] = rising or [finite(cell) for cell in cells]
             if not rows:
                 self._silent.append(trial.trial_id)
             elif all(at is None for at in xs):
@@ -145,7 +148,8 @@ class _Reader:
             else:
                 self._placed += 1
                 for name in self._asked or self._numeric(rows):
-                    one = _series(xs, rows, name)
+                    whole = _all_finite([row.get(name) for row in rows]) if rising else None
+                    one = _Series(rising, whole) if rising and whole else _series(xs, rows, name)
                     self.found[name] = self.found.get(name, False) or bool(one.xs)
                     if one.xs:
                         found.setdefault(name, []).append(one)
@@ -184,7 +188,21 @@ class _Reader:
         return [name for name in names if name not in self._skipped]
 
 
-def _series(xs: list[float | None], rows: list[Row], name: str) -> _Series:
+def _all_finite(cells: list[Any]) -> array[float] | None:
+    """The usual column, checked without a Python call for each cell. None where it needs a closer look."""
+    try:
+        values = array("d", cells)
+    except (TypeError, OverflowError):
+        return None
+    return values if math.isfinite(sum(values)) else None
+
+
+def _rising(cells: list[Any]) -> array[float] | None:
+    xs = _all_finite(cells)
+    return xs if xs and all(map(operator.lt, xs, xs[1:])) else None
+
+
+def _series(xs: Sequence[float | None], rows: list[Row], name: str) -> _Series:
     """Where an x comes twice, the newer value stands."""
     newest: dict[float, Any] = {
         at: value
@@ -201,7 +219,7 @@ def _series(xs: list[float | None], rows: list[Row], name: str) -> _Series:
 def _places(series: dict[str, list[_Series]], x: str, points: int | None) -> tuple[list[float], bool]:
     """Where to take means, and whether those are places that the trials share."""
     every = [one for runs in series.values() for one in runs]
-    places = sorted({at for one in every for at in one.xs})
+    places = sorted(set[float]().union(*(one.xs for one in every)))
     if len(places) < 2 or (points is None and (x == STEP or all(map(_aligned, series.values())))):
         return places, True
     # Starting where every trial has begun keeps the quickest starter from making the first mean alone.
@@ -220,19 +238,28 @@ def _aligned(runs: list[_Series]) -> bool:
 
 
 def _cells(runs: list[_Series], xs: list[float], ragged: str, bridge: bool) -> array[float]:
+    cut = min(one.xs[-1] for one in runs) if ragged == "cut" else math.inf
+    cells = array("d")
+    for at, values in zip(xs, _samples(runs, xs, bridge), strict=True):
+        if values and ragged == "carry":
+            values = [*values, *(one.values[-1] for one in runs if one.xs[-1] < at)]
+        cells.extend(summarise(values) if values and at <= cut else _NO_VALUES)
+    return cells
+
+
+def _samples(runs: list[_Series], xs: list[float], bridge: bool) -> Iterable[Sequence[float]]:
+    """The finite values at each of `xs`."""
+    places = array("d", xs)
+    if all(one.xs == places for one in runs):
+        columns = zip(*(one.values for one in runs), strict=True)
+        return ([value for value in column if value == value] for column in columns)
     samples: dict[float, array[float]] = {at: array("d") for at in xs}
     for one in runs:
         pairs = ((at, _between(one, at)) for at in xs) if bridge else zip(one.xs, one.values, strict=True)
         for at, value in pairs:
             if value == value:
                 samples[at].append(value)
-    cut = min(one.xs[-1] for one in runs) if ragged == "cut" else math.inf
-    cells = array("d")
-    for at, values in samples.items():
-        if values and ragged == "carry":
-            values.extend(one.values[-1] for one in runs if one.xs[-1] < at)
-        cells.extend(summarise(values) if values and at <= cut else _NO_VALUES)
-    return cells
+    return map(samples.__getitem__, xs)
 
 
 def _between(one: _Series, at: float) -> float:

@@ -33,7 +33,9 @@ def read_journal(folder: Path, only: str | None = None) -> RunRecord:
             break
     record = record_of(folder, state, ledger, running=state.end is None and (alive or is_held(folder)))
     if scan.damage:
-        record.problems.append(f"{scan.describe_damage()} Everything before that line is shown.")
+        rest = " The trials' own files hold the later rows: read a copy of the folder without this file."
+        shown = "Everything before that line is shown." + ("" if scan.damage.at_end else rest)
+        record.problems.append(f"{scan.describe_damage()} {shown}")
     if only is not None:
         record.trials = [trial for trial in record.trials if trial.folder == folder / only]
         if not record.trials:
@@ -100,6 +102,8 @@ class _JournalTrial(TrialRecord):
     _ledger: Ledger = field(repr=False)
 
     def rows(self, columns: Collection[str] | None = None) -> list[Row]:
+        if columns is not None:
+            return self._ledger.columns(self._trial, columns)
         return list(self._ledger.rows(self._trial))
 
     def nested_rows(self) -> list[Row]:
@@ -113,6 +117,18 @@ class _JournalTrial(TrialRecord):
 
     def row_count(self) -> int:
         return self._trial.row_count
+
+    def taken_checkpoint(self) -> tuple[int, Path] | None:
+        place = self._ledger.last_place(self._trial) if self._trial.era else None
+        if place is None or self.folder is None:
+            return None
+        for attempt, steps in reversed(ancestry(*place)):
+            for saved in reversed(attempt.trial.checkpoints):
+                if saved.attempt is attempt and saved.clock.step <= attempt.start.step + steps:
+                    path = self.folder.parent / attempt.trial.folder / saved.name
+                    if path.is_dir():
+                        return None if attempt.trial is self._trial else (saved.clock.step, path)
+        return None
 
 
 @dataclass(kw_only=True, eq=False)

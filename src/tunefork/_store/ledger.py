@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
@@ -15,9 +15,11 @@ from tunefork._core.rows import row_of
 from tunefork._core.state import State
 from tunefork._core.trial import Attempt, Clock, Trial
 from tunefork._store.journal import JOURNAL, decode
-from tunefork._values import Row, flatten
+from tunefork._values import BOOKKEEPING, Row, flatten
 
 _BLOCK = 256
+_STEP = "training_iteration"
+_ADDED_BY_TUNER = BOOKKEEPING - {_STEP} | {"timesteps_total", "episodes_total"}
 
 
 @dataclass(slots=True)
@@ -72,6 +74,25 @@ class Ledger:
     def rows(self, trial: Trial, nested: bool = False) -> History:
         """The trial's history. A step that was redone stands once, with its newest row."""
         return History(self._path, self._spans(trial), self._late_checkpoints, nested)
+
+    def columns(self, trial: Trial, names: Collection[str]) -> list[Row]:
+        """The same rows, quicker where the names are the trainable's own. They may lack any other key."""
+        spans = self._spans(trial)
+        if not spans or not _ADDED_BY_TUNER.isdisjoint(names):
+            return list(self.rows(trial))
+        rows = []
+        with open(self._path, "rb") as file:
+            for results, steps in spans:
+                first = results.attempt.start.step + 1
+                for offset in results.offsets[steps.start - first : steps.stop - first]:
+                    file.seek(offset)
+                    event = decode(file.readline())
+                    assert isinstance(event, events.Reported)
+                    event.metrics.setdefault(_STEP, event.step)
+                    rows.append(event.metrics)
+        if any("/" in name for name in names):
+            return list(map(flatten, rows))
+        return [{name: row[name] for name in names if type(row.get(name, {})) is not dict} for row in rows]
 
     def _spans(self, trial: Trial) -> list[_Span]:
         spans: list[_Span] = []

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from tunefork._store.rayfolder.csv_records import read_plain_columns
 from tunefork._store.rayfolder.lines import Problems
 from tunefork._store.rayfolder.progress_csv import CsvRow, ProgressCsv
 from tunefork._store.rayfolder.result_json import read_results
@@ -21,6 +22,8 @@ def merged_rows(
 ) -> list[Row]:
     """Every result in either file, once, in the order reported. Nested as far as its file shows it."""
     results = read_results(json_path, problems) if json_path else []
+    if csv_path and results and _same_unbroken_steps(results, csv_path, problems):
+        return results
     rows = (
         _join(results, ProgressCsv(csv_path, problems, results), problems, columns) if csv_path else results
     )
@@ -30,6 +33,16 @@ def merged_rows(
         for number, row in enumerate(rows, 1):
             row[STEP] = number
     return rows
+
+
+def _same_unbroken_steps(results: list[Row], csv_path: Path, problems: Problems) -> bool:
+    """Whether both files hold the same reports, so that the table, which is slow to read, can add nothing."""
+    if [result.get(STEP) for result in results] != list(range(1, len(results) + 1)):
+        return False
+    table = read_plain_columns(csv_path, (STEP, "time_total_s"), problems)
+    return table is not None and [(row[STEP], row.get("time_total_s")) for row in table] == [
+        (result[STEP], result.get("time_total_s")) for result in results
+    ]
 
 
 def _join(
@@ -42,7 +55,7 @@ def _join(
         return _with_config(table.values(row, columns))
 
     if not results:
-        return [convert(row) for row in table.rows]
+        return _unshuffled([convert(row) for row in table.rows])
     unmatched: dict[float | None, list[int]] = {}
     for index, result in enumerate(results):
         unmatched.setdefault(finite(result.get(STEP)), []).append(index)
@@ -64,6 +77,16 @@ def _join(
             joined += [*_interleave(results[taken:twin], waiting), results[twin]]
             taken, waiting = twin + 1, []
     return joined + _interleave(results[taken:], waiting)
+
+
+def _unshuffled(rows: list[Row]) -> list[Row]:
+    """Undo a spreadsheet's sorting, where the rows are one unbroken run and so have only one order."""
+    steps = [row.get(STEP) for row in rows]
+    if any(type(step) is not int for step in steps) or len(set(steps)) < len(steps):
+        return rows
+    if any(row.get("iterations_since_restore", row[STEP]) != row[STEP] for row in rows):
+        return rows
+    return sorted(rows, key=lambda row: row[STEP])
 
 
 def _twin(identity: Row, candidates: list[int], results: list[Row]) -> int | None:
