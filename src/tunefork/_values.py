@@ -106,7 +106,8 @@ def to_plain(value: Any, *, stable: bool = False) -> Any:
 
 def spreadsheet_safe(text: str) -> str:
     """Text for a CSV cell, with a quote mark in front where a spreadsheet would run it as a formula."""
-    return "'" + text if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else text
+    risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.lstrip(" ").startswith(("\t", "\r", "\n"))
+    return "'" + text if risky else text
 
 
 def copied(value: Any) -> Any:

@@ -8,10 +8,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tunefork._values import flatten, to_plain
+from tunefork._values import flatten, spreadsheet_safe, to_plain
 
 _CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def printable(text: str) -> str:
@@ -79,8 +78,7 @@ def csv_cell(value: object) -> str:
         return str(plain)
     if not isinstance(plain, str):
         return json.dumps(plain)
-    risky = plain.lstrip().startswith(_FORMULA_STARTS) or plain.startswith(("\t", "\r"))
-    return ("'" if risky else "") + plain.encode(errors="backslashreplace").decode()
+    return spreadsheet_safe(plain.encode(errors="backslashreplace").decode())
 
 
 def _without_nan(value: Any) -> Any:
