@@ -140,3 +140,12 @@ def test_the_tuners_remarks_and_damaged_files_are_findings():
         "damaged": "fault",
         "warned-trial": "hint",
     }
+
+
+def test_a_flat_loss_is_no_plateau_where_the_reward_is_what_counts():
+    def kinds(reports):
+        return [finding.kind for finding in experiment(trial(reports), metric=None, mode=None).diagnose()]
+
+    flat = [{"total_loss": 1.0, "cur_lr": 0.01} for _ in range(12)]
+    assert kinds(flat) == ["stuck-learning-rate"]
+    assert kinds([row | {"episode_reward_mean": step} for step, row in enumerate(flat)]) == []

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -139,3 +140,29 @@ def test_bad_input_exits_with_two_and_says_what_is_there(command, ray_folder, ar
 @pytest.mark.parametrize("name", ["status", "best", "mean", "doctor", "schedule"])
 def test_a_wrong_path_lists_what_is_there(command, ray_folder, name):
     assert "holds: run" in command(name, ray_folder.with_name("runs"), code=2).stderr
+
+
+def test_a_table_that_was_sorted_in_a_spreadsheet_keeps_its_last_value(command, tmp_path):
+    table = tmp_path / "progress.csv"
+    table.write_text("loss,training_iteration,iterations_since_restore\n1,3,3\n2,2,2\n4,1,1\n")
+    best = json.loads(command("best", table, "--metric", "loss", "--mode", "min", "--json").stdout)
+    assert (best["value"], best["step"]) == (1, 3)
+
+
+def test_unreadable_files_are_not_taken_for_trials_that_never_reported(command, ray_folder):
+    for table in ray_folder.glob("*/progress.csv"):
+        table.with_name("result.json").unlink()
+        table.write_text(table.read_text().partition("\n")[2])
+    error = command("mean", ray_folder, code=2).stderr.splitlines()[-1]
+    assert error.startswith("Error: No result could be read") and "has no header row" in error
+
+
+def test_the_only_trial_has_a_schedule_without_an_objective(command, ray_folder):
+    schedule = json.loads(command("schedule", min(ray_folder.iterdir()), "--json").stdout)
+    assert [(part["first_step"], part["last_step"]) for part in schedule["segments"]] == [(1, 3)]
+
+
+def test_a_mode_that_was_meant_for_another_metric_is_pointed_out(command):
+    sample = Path(__file__).parents[1] / "samples" / "format-1"
+    assert "The mode is max, as the run had it for score" in command("best", sample, "--metric", "pid").stderr
+    assert "The mode is" not in command("best", sample, "--metric", "score").stderr

@@ -24,6 +24,8 @@ def schedule_of(record: RunRecord, trial: TrialRecord, checkpoint: str | None) -
         if checkpoint is None:
             why.append(_own_history(trial, segments, exploits))
         why += _relatives(record, trial, segments)
+    elif len(segments) == 1 and len(record.trials) == 1:
+        why.append(f"{trial.trial_id} took no other trial's weights, so one config trained these throughout.")
     elif len(segments) == 1:
         why.append(
             "No weights were copied between trials in this run, so one config trained these throughout."
@@ -87,6 +89,9 @@ def _own_history(trial: TrialRecord, segments: Sequence[Stretch], exploits: Sequ
 
 
 def _relatives(record: RunRecord, trial: TrialRecord, segments: Sequence[Stretch]) -> Iterator[str]:
+    if len(record.trials) == 1:
+        yield "Only this trial was read. Give the experiment's folder to see who shares its ancestors."
+        return
     by_steps: dict[int, list[str]] = {}
     unknown = 0
     for other in record.trials:

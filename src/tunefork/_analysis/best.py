@@ -90,7 +90,7 @@ class Best:
 
 def winner(record: RunRecord, rule: Rule, infinite: bool = False) -> tuple[Score, Ranking | None]:
     """The best score, the earliest trial's in a tie, and the ranking of the repeats if there are any."""
-    if all(trial.group is None for trial in record.trials):
+    if len(record.trials) == 1 or all(trial.group is None for trial in record.trials):
         return min(scores(record, rule, infinite), key=lambda score: rule.cost(score.value)), None
     found = list(scores(record, rule))
     ranking = Ranking(rule, places(_groups(record), found, rule))
@@ -103,7 +103,9 @@ def find_best(record: RunRecord, rule: Rule) -> Best:
     rows = trial.lazy_rows([STEP, CHECKPOINT])
     checkpoint = trial.checkpoint_path(rows[position])
     nearest = None
-    if checkpoint is None:
+    if checkpoint is None and position == len(rows) - 1 and (taken := trial.taken_checkpoint()):
+        nearest = taken[0], str(taken[1])
+    elif checkpoint is None:
         saved = (
             (abs(at - position), row.get(STEP) or at + 1, str(path))
             for at, row in enumerate(rows)

@@ -19,6 +19,7 @@ from tunefork._store.record import RunRecord, TrialRecord
 from tunefork._values import BOOKKEEPING, finite, is_number
 
 _LOSS = re.compile(r"(.*[/_.])?loss(_epoch)?", re.IGNORECASE)
+_REWARDS = ("episode_reward_mean", "episode_return_mean")
 _CAUSES_TOLD = 10
 # RLlib reports hundreds of metrics, and some are always NaN.
 _FEW_METRICS = 20
@@ -87,7 +88,9 @@ def _survey(record: RunRecord, metric: str | None, rule: Rule | None) -> _Survey
                 survey.diverged.append(trial)
             elif last is None and trial.status == "TERMINATED" and not trial.stopped_early:
                 survey.lacking.append(trial)
-        if watched and (rates := judged_rates(rows, names, watched)):
+        # In reinforcement learning a flat loss says nothing about progress, so it can't stand in there.
+        telling = rule is not None or not any(name.endswith(_REWARDS) for name in names)
+        if watched and telling and (rates := judged_rates(rows, names, watched)):
             survey.with_rate += 1
             if evidence := stuck_on_plateau(rows, rates, watched):
                 survey.stuck[trial] = evidence

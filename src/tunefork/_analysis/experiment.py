@@ -181,7 +181,8 @@ class Experiment:
         place = None if checkpoint is None else Path(checkpoint)
         holder = self.trial(place.parent) if place and place.parent.name else None
         if trial is None and holder is None:
-            chosen = self.trial(self.best(metric, mode))
+            alone = len(self.trials) == 1 and not (metric or mode)
+            chosen = self.trials[0] if alone else self.trial(self.best(metric, mode))
         elif metric or mode:
             raise OptionError("A metric and a mode choose the best trial. Give them or a trial, not both.")
         else:

@@ -169,6 +169,8 @@ def _never_reported(record: RunRecord, metric: str | None) -> MetricError:
     if not total:
         return MetricError(f"{record.path} holds no trials, so nothing was reported.")
     doctor = f"`tunefork doctor {record.path}`"
+    if record.problems:
+        return MetricError(f"No result could be read, and files are damaged. {record.problems[0]}")
     if failed == total:
         return MetricError(
             f"The trials never reported a result: all of them ({total:,}) failed first. {doctor} shows why."

@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from tunefork._errors import FolderError, did_you_mean, listed
-from tunefork._store.rayfolder.run import is_state_file, is_trial_folder, read_experiment, read_trial
+from tunefork._store.rayfolder.run import (
+    TRIAL_FILES,
+    is_state_file,
+    is_trial_folder,
+    read_experiment,
+    read_trial,
+)
 from tunefork._store.record import RunRecord
 
 _JOURNAL = "journal.jsonl"
@@ -46,7 +53,14 @@ def _open_file(file: Path) -> RunRecord:
         return _open_folder(file.parent)
     if file.name == "pbt_global.txt" or file.name.startswith("pbt_policy_"):
         raise FolderError(f"{file} is a log of PBT, which holds no results. Give its folder: {file.parent}")
-    return read_trial(file.parent, file)
+    record = read_trial(file.parent, file)
+    if file.name in TRIAL_FILES and (file.parent.parent / _JOURNAL).exists():
+        # The rows are the file's. As around Ray's files, the experiment gives what the file doesn't record.
+        with suppress(FolderError):
+            around = _open_ours(file.parent.parent, only=file.parent.name)
+            record.metric, record.mode, record.running = around.metric, around.mode, around.running
+            record.trials[0].status, record.trials[0].error = around.trials[0].status, around.trials[0].error
+    return record
 
 
 def _open_folder(folder: Path) -> RunRecord:
