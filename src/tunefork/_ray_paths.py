@@ -72,7 +72,6 @@ _ADVICE = {
         tune.run_experiments tune.Experiment tune.experiment.Experiment""",
     "Pass resume_errored or restart_errored to Tuner.restore.": "tune.ResumeConfig",
     "Use tune.CLIReporter for the table, or a tune.Callback to show something else.": "tune.ProgressReporter",
-    "Use tune.ExperimentAnalysis.": "tune.Analysis tune.analysis.Analysis",
     "Call tune.report.": "tune.track",
     "Write the function into the config as it is.": "tune.function",
     "Each attempt has a fresh process, so there is no GPU memory to wait for; for the other functions there, "

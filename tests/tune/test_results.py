@@ -134,3 +134,10 @@ def test_a_ray_folder_opens_by_path(shared):
     assert Result.from_path(best.path).metrics == best.metrics
     with pytest.raises(FolderError, match="holds 40 trials"):
         Result.from_path(folder)
+
+
+def test_a_test_score_reported_after_training_stays_in_the_best_result():
+    reports = [{"loss": 2, "eval": {"val": 0.1}}, {"loss": 1, "eval": {"val": 0.2}}, {"eval": {"test": 0.3}}]
+    metrics = grid_of(trial(reports)).get_best_result().metrics
+    assert (metrics["loss"], metrics["training_iteration"]) == (1, 2)
+    assert metrics["eval"] == {"val": 0.2, "test": 0.3}

@@ -41,8 +41,10 @@ from tunefork.tune._spaces import (
 )
 from tunefork.tune._trainables import register_trainable, with_parameters, with_resources
 from tunefork.tune._tuner import Tuner
+from tunefork.tune.analysis import Analysis
 
 __all__ = [
+    "Analysis",
     "CLIReporter",
     "Callback",
     "Checkpoint",

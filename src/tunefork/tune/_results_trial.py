@@ -101,8 +101,9 @@ class Trial:
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
-        """The newest checkpoint that is still on disk."""
-        return self._checkpoint_up_to(None)
+        """The newest checkpoint that is still on disk; after a PBT exploit, the donor's until it saves one."""
+        taken = self._record.taken_checkpoint()
+        return _TrialCheckpoint(taken[1]) if taken else self._checkpoint_up_to(None)
 
     @cached_property
     def evaluated_params(self) -> Config:
@@ -257,12 +258,21 @@ class Result:
 
 
 def ranked_result(trial: Trial, rule: Rule, position: int) -> Result:
-    """The trial's result. Where its last row lacks the ranking value, the row that has it stands in."""
+    """The trial's result. Where its last row lacks the ranking value, the row that has it stands in.
+
+    Metrics that only the last row has, such as a test score reported after training, are kept.
+    """
     result = Result._of(trial)
     if finite(flatten(trial.last_result).get(rule.metric)) is None:
-        result.metrics = trial._dressed(trial._record.lazy_nested_rows()[position])
+        later = {key: value for key, value in trial.last_result.items() if key not in BOOKKEEPING}
+        result.metrics = trial._dressed(_overlaid(later, trial._record.lazy_nested_rows()[position]))
         result.checkpoint = trial._checkpoint_up_to(position) or trial.checkpoint
     return result
+
+
+def _overlaid(under: Row, over: Row) -> Row:
+    both = (key for key in under if isinstance(under[key], dict) and isinstance(over.get(key), dict))
+    return under | over | {key: _overlaid(under[key], over[key]) for key in both}
 
 
 def best_checkpoint(checkpoints: list[tuple[Checkpoint, Row]], rule: Rule) -> Checkpoint:

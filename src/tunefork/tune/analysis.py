@@ -1,5 +1,21 @@
-"""Ray's import path for `ExperimentAnalysis`."""
+"""Ray's import path for `ExperimentAnalysis`, and for `Analysis`, its older form."""
+
+from __future__ import annotations
+
+import os
 
 from tunefork.tune._results import ExperimentAnalysis
 
-__all__ = ["ExperimentAnalysis"]
+__all__ = ["Analysis", "ExperimentAnalysis"]
+
+
+class Analysis(ExperimentAnalysis):
+    """How scripts for Ray 1.x open a folder."""
+
+    def __init__(
+        self,
+        experiment_dir: str | os.PathLike[str],
+        default_metric: str | None = None,
+        default_mode: str | None = None,
+    ) -> None:
+        super().__init__(experiment_dir, default_metric=default_metric, default_mode=default_mode)
