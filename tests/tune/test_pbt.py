@@ -207,3 +207,18 @@ def test_a_misspelt_time_attr_is_not_called_the_objective(fit):
     scheduler = PopulationBasedTraining("epochs", hyperparam_mutations={"lr": [1, 2]})
     with pytest.raises(MetricError, match=r"(?s)counts time by 'epochs'.*Pass time_attr=.epoch."):
         fit(lambda _: {"x": 1, "epoch": 1}, metric="x", mode="max", scheduler=scheduler, num_samples=2)
+
+
+def test_a_copy_that_saved_nothing_since_has_its_donors_checkpoint(evolve):
+    def trainable(config):
+        checkpoint = tune.get_checkpoint()
+        score = checkpoint.to_dict()["score"] if checkpoint else config["start"]
+        if not checkpoint:
+            tune.report({"score": score})
+            tune.report({"score": score}, checkpoint=tune.Checkpoint.from_dict({"score": score}))
+        return {"score": score}
+
+    results = evolve(trainable, {"start": tune.grid_search([1, 2])}, synch=True, num_samples=1)
+    assert [(each.metrics["score"], each.checkpoint.to_dict()["score"]) for each in results] == [(2, 2)] * 2
+    assert results.experiment.best().nearest_checkpoint == (2, results[1].checkpoint.path)
+    assert tune.ExperimentAnalysis(results.experiment).best_checkpoint == results[1].checkpoint
