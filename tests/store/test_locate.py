@@ -49,6 +49,15 @@ def test_a_folder_of_several_experiments_lists_them(tmp_path):
         open_run(tmp_path)
 
 
+def test_a_stray_table_does_not_hide_the_experiments_beside_it(tmp_path):
+    experiment(tmp_path / "first")
+    experiment(tmp_path / "second")
+    (tmp_path / "progress.csv").write_text("loss,training_iteration\n7,1\n")
+    with pytest.raises(FolderError, match="holds 2 experiments: first, second"):
+        open_run(tmp_path)
+    assert losses(tmp_path / "progress.csv") == [7]
+
+
 def test_a_wrong_path_lists_what_is_there(tmp_path):
     experiment(tmp_path / "mnist_asha")
     with pytest.raises(FolderError, match=r"doesn't exist.*holds: mnist_asha\. Did you mean 'mnist_asha'"):

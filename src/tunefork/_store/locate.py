@@ -73,10 +73,12 @@ def _open_folder(folder: Path) -> RunRecord:
     trial_names = [name for name in visible if is_trial_folder(os.path.join(folder, name))]
     if any(map(is_state_file, names)):
         return read_experiment(folder, names, trial_names)
+    others = [folder / name for name in sorted(set(visible) - set(trial_names))]
     # A trial's checkpoints may hold copies of its files, and an experiment may hold a user's summary.
     if is_trial_folder(folder) and all(name.startswith("checkpoint") for name in trial_names):
-        return read_trial(folder)
-    others = [folder / name for name in sorted(set(visible) - set(trial_names))]
+        beside = [other for other in others if not other.name.startswith("checkpoint")]
+        if "params.json" in names or len(_experiments_among(beside, depth=1)) < 2:
+            return read_trial(folder)
     inner = _experiments_among(others, depth=1 if trial_names else _DEEPEST_SEARCH)
     if trial_names and not inner:
         return read_experiment(folder, names, trial_names)
