@@ -57,7 +57,15 @@ def test_one_scheduler_object_serves_two_searches():
 
 
 @pytest.mark.parametrize(
-    "options", [{"grace_period": 10}, {"reduction_factor": 1}, {"brackets": 0}, {"mode": "up"}]
+    "options",
+    [
+        {"grace_period": 10},
+        {"reduction_factor": 1},
+        {"brackets": 0},
+        {"mode": "up"},
+        {"max_t": None},
+        {"grace_period": "2"},
+    ],
 )
 def test_bad_arguments_are_refused(options):
     with pytest.raises(OptionError):

@@ -67,6 +67,14 @@ def test_sample_from_reads_other_values_in_any_order_and_spelling():
     assert configs(space) == [{"a": 21, "b": 20, "c": {"x": 2}, "d": 21, "n": {"x": 2}}]
 
 
+def test_sample_from_may_sum_over_values_that_are_computed_too():
+    space = {
+        "a": tune.sample_from(lambda c: sum(c["n"].values())),
+        "n": {"x": 1, "y": tune.sample_from(lambda: 2)},
+    }
+    assert configs(space)[0]["a"] == 3
+
+
 def test_sample_from_names_a_circle_and_an_unknown_key():
     with pytest.raises(OptionError, match="a -> b -> a"):
         configs({"a": tune.sample_from(lambda c: c["b"]), "b": tune.sample_from(lambda c: c["a"])})

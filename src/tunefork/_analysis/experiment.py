@@ -83,6 +83,8 @@ class Experiment:
         if name in self._by_id:
             return self._by_id[name]
         folder = Path(name).name
+        if len(self._by_folder.get(folder, ())) == 1:
+            return self._by_folder[folder][0]
         found = [
             other
             for other in self.trials
@@ -210,6 +212,14 @@ class Experiment:
     @cached_property
     def _by_id(self) -> dict[str, TrialRecord]:
         return {trial.trial_id: trial for trial in self.trials}
+
+    @cached_property
+    def _by_folder(self) -> dict[str, list[TrialRecord]]:
+        found: dict[str, list[TrialRecord]] = {}
+        for trial in self.trials:
+            if trial.folder:
+                found.setdefault(trial.folder.name, []).append(trial)
+        return found
 
 
 def table_rows(trial: TrialRecord) -> list[Row]:

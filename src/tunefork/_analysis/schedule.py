@@ -105,7 +105,8 @@ class Schedule:
         weights = f"the weights in {self.checkpoint}" if self.checkpoint else "the final weights"
         owner = f" of trial {self.trial_id}" if self.trial_id else ""
         if self.segments:
-            source = "exact" if self.exact else "inferred from Ray's logs"
+            inferred = "inferred from Ray's logs" if self.trial_id else "as the policy file tells it"
+            source = "exact" if self.exact else inferred
             blocks = [[wrapped(f"Schedule behind {weights}{owner} ({source})")], self._table()]
         else:
             blocks = [[wrapped(f"The schedule behind {weights}{owner} can't be told from the logs.")]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -56,6 +57,8 @@ class Part:
 
     def __new__(cls: type[_Self], *args: Any, **kwargs: Any) -> _Self:
         _refuse_unknown(cls, kwargs)
+        if cls.__module__.startswith("tunefork."):
+            _refuse_non_numbers(cls, args, kwargs)
         part = super().__new__(cls)
         part._arguments = (args, kwargs)
         return part
@@ -70,6 +73,14 @@ def _refuse_unknown(kind: type[Part], options: dict[str, Any]) -> None:
         hint = did_you_mean(name, known)
         hint = hint or (f" Its options are: {', '.join(known)}." if known else " It takes none.")
         raise OptionError(f"{kind.__name__} has no option {name!r}.{_OLDER_OPTIONS.get(name, hint)}")
+
+
+def _refuse_non_numbers(kind: type[Part], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A value read from a YAML file or a command line is often still text."""
+    declared = getattr(kind.__init__, "__annotations__", {})
+    for name, value in {**dict(zip(declared, args, strict=False)), **kwargs}.items():
+        if declared.get(name) in ("float", "int") and not isinstance(value, numbers.Real):
+            raise OptionError(f"{kind.__name__} needs a number for {name}, not {value!r}.")
 
 
 def checked_mode(mode: object, owner: str) -> Mode | None:

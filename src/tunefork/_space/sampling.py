@@ -117,6 +117,12 @@ class _View(dict[Any, Any]):
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401 - this is get
 
+    def values(self) -> Any:
+        return [self[key] for key in self]
+
+    def items(self) -> Any:
+        return [(key, self[key]) for key in self]
+
 
 class _UnknownKeyError(OptionError, KeyError, AttributeError):
     def __str__(self) -> str:
