@@ -1,6 +1,7 @@
 """Users' scripts on a real cluster of two nodes, "head" and "second", with one CPU each."""
 
 import json
+import signal
 import subprocess
 import sys
 import textwrap
@@ -353,13 +354,14 @@ def test_a_run_waits_for_other_jobs_and_goes_on_without_an_unfit_newcomer(start,
 
 
 def test_a_dead_driver_leaves_nothing_and_the_run_resumes_anywhere(start, finish, notes, tmp_path):
-    for attempts in (2, 4):
+    for attempts, number, code in ((2, signal.SIGKILL, -9), (4, signal.SIGTERM, 143)):
         driver = start(COUNTING)
         wait_until(lambda: len(notes("acknowledged")) == 10 and len(notes("pids")) == attempts)  # noqa: B023
         processes = [psutil.Process(pid) for pids in notes("pids")[-2:] for pid in pids]
         hosts = [template.parent() for template in processes[1::3]]
         processes += [*hosts, *(host.parent() for host in hosts)]
-        driver.kill()
+        driver.send_signal(number)
+        assert driver.wait(120) == code
         wait_until(lambda: not any(map(lives, processes)))  # noqa: B023
     (tmp_path / "go").touch()
     finish(start(COUNTING, RAY_ADDRESS="local"))

@@ -1,4 +1,4 @@
-"""What `init` says when it can't use the address that it was given."""
+"""What users are told when a cluster can't be reached, or can't give what they ask for."""
 
 import socket
 
@@ -49,3 +49,22 @@ def test_options_that_a_cluster_cannot_honour_are_refused(options, said):
     with pytest.raises(OptionError, match=said):
         tunefork.init("auto", **options)
     assert not tunefork.is_initialized()
+
+
+def test_a_request_that_no_node_meets_is_kept_where_an_autoscaler_may_add_one(run_script, ray_env):
+    script = """
+    import ray
+    from tunefork._executors.cluster.capacity import Capacity
+    from tunefork._worker.protocol import Resources
+
+    for labels in ({}, {"ray.io/node-group": "head"}):
+        ray.nodes = lambda: [{"NodeID": "a", "Alive": True, "Resources": {"CPU": 4}, "Labels": labels}]
+        try:
+            Capacity().check(Resources(gpu=1))
+            print(Capacity().why_waiting(Resources(gpu=1), ()))
+        except ValueError as error:
+            print(error)
+    """
+    fixed, managed = run_script(script, env=ray_env).stdout.splitlines()
+    assert "none could ever start" in fixed
+    assert "Waiting for the autoscaler" in managed
