@@ -66,6 +66,32 @@ def test_a_trial_runs_in_its_own_folder_with_rays_files_and_its_logs(fit, capsys
     assert capsys.readouterr().out == f"({row['trial_id']}) to the log\n"
 
 
+def test_nested_progress_bar_is_not_echoed_at_each_redraw(fit, capsys):
+    def train(config):
+        print("before\n\rEpoch 0", end="", flush=True)
+        for batch in range(3):
+            print(f"\n\rValidation {batch}\x1b[A", end="", flush=True)
+            tune.report(loss=1)
+        print("\rEpoch 1\nafter")
+
+    fit(train)
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.partition(" ")[2] for line in lines] == ["before", "Epoch 1", "after"]
+
+
+def test_trial_does_not_take_its_log_for_a_notebooks_terminal(fit, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+
+    def train(config):
+        from rich.console import Console
+
+        tune.report(loss=1, terminal=Console().is_terminal)
+
+    [result] = fit(train)
+    assert result.metrics["terminal"] is False
+    assert os.environ["FORCE_COLOR"] == "1"
+
+
 def test_every_attempt_has_a_fresh_process(fit):
     seen = []
 

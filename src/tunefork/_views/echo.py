@@ -15,6 +15,8 @@ from tunefork._values import Row
 _MOST_BYTES = 1 << 16
 # Progress bars move the cursor, which would tear the live table.
 _CONTROLS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
+_DOWN_AND_UP = re.compile(rb"\n[^\n]*?\x1b\[1?A")
+_MOST_NESTED_BARS = 4
 
 
 class Echo(Observer):
@@ -54,7 +56,7 @@ class Echo(Observer):
             start = max(offsets[log], size - _MOST_BYTES)
             with open(path, "rb") as file:
                 file.seek(start)
-                content = file.read(size - start)
+                content = _without_nested_bars(file.read(size - start))
             if not to_the_end:
                 content = content[: content.rfind(b"\n") + 1]
             if not content:
@@ -75,6 +77,13 @@ def say(text: str, stream: str = "stdout", end: str = "\n") -> None:
         print(text.encode(encoding, "replace").decode(encoding), end=end, file=file, flush=True)
     except (OSError, ValueError):
         return
+
+
+def _without_nested_bars(content: bytes) -> bytes:
+    """Blank each line that the cursor leaves upwards, as a bar does at every redraw. The length is kept."""
+    for _ in range(_MOST_NESTED_BARS):
+        content = _DOWN_AND_UP.sub(lambda match: b"\r" * len(match[0]), content)
+    return content
 
 
 def _size(path: str) -> int:

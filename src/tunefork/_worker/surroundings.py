@@ -25,6 +25,8 @@ _LAUNCHER_VARIABLES = frozenset(
     "PL_GLOBAL_SEED".split()
 )
 _PLACES = ("SLURM_TMPDIR", "SLURM_SUBMIT_DIR")
+# A notebook kernel sets these. They would make progress bars take a trial's log file for a terminal.
+_TERMINAL_VARIABLES = ("FORCE_COLOR", "CLICOLOR_FORCE")
 
 _threads: int | None = None
 
@@ -39,6 +41,8 @@ def set_run_environment(job: Job) -> None:
     for name in list(os.environ):
         if name in _LAUNCHER_VARIABLES or (name.startswith(_LAUNCHER_PREFIXES) and name not in _PLACES):
             del os.environ[name]
+    for name in _TERMINAL_VARIABLES:
+        os.environ.pop(name, None)
     os.environ.update(job.environment, TUNE_ORIG_WORKING_DIR=os.path.abspath(job.directory))
     # A trial runs in another folder, where relative entries would mean something else.
     sys.path[:] = [os.path.abspath(entry) for entry in sys.path]
