@@ -141,6 +141,13 @@ def test_another_trial_is_finished_when_the_leader_fails():
     assert steps(run)[1] == 50
 
 
+@pytest.mark.parametrize("length", [49, 20])
+def test_training_shorter_than_max_t_doesnt_finish_every_waiting_trial(length):
+    run = search(stop_at={"training_iteration": length})
+    assert min(run.state.trials.values(), key=lambda trial: trial.config["x"]).step == length
+    assert steps(run).count(length) < 10
+
+
 def test_metric_reported_now_and_then_is_judged_when_it_comes():
     run = search(report_every=10)
     assert set(steps(run)) <= {10, 20, 30, 40, 50}
@@ -179,7 +186,7 @@ def test_scheduler_can_be_used_again():
     ("arguments", "named"),
     [
         ({"max_t": 0}, "max_t=0"),
-        ({"max_t": "50"}, "max_t='50'"),
+        ({"max_t": "50"}, "max_t, not '50'"),
         ({"max_t": math.inf}, "max_t=inf"),
         ({"max_t": 5, "grace_period": 6}, "grace_period=6"),
         ({"max_t": 5, "mode": "low"}, "mode='low'"),

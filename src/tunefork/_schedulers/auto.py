@@ -101,6 +101,8 @@ class AutoScheduler(Scheduler):
         self._best = self._ceiling = -math.inf
         self._leader = _Progress()
         self._any_finished = False
+        # The furthest step at which a trial ended unforced, which shows a training shorter than max_t.
+        self._natural_end = -math.inf
         self._steps = self._long_shot_steps = 0.0
 
     def on_result(self, trial: Trial, step: float, score: float) -> Decision:
@@ -176,6 +178,8 @@ class AutoScheduler(Scheduler):
         # A failed trial may be taken up again.
         if trial.status == "TERMINATED":
             self._progress.pop(trial, None)
+            if progress and progress.curve and not (trial.stop and trial.stop.early):
+                self._natural_end = max(self._natural_end, progress.curve.outlook().step)
 
     def on_free_slot(self, can_add: bool) -> Mapping[str, Decision]:
         if dropped := self._dropped():
@@ -240,9 +244,9 @@ class AutoScheduler(Scheduler):
                 return {trial.trial_id: Continue()}
         if not paused or self.search.state.running:
             return {}
-        if not self._any_finished:
-            # Those that were ahead failed, or ended by themselves.
-            _, trial = max(paused, key=lambda place: place[0].number)
+        rung, trial = max(paused, key=lambda place: place[0].number)
+        if not self._any_finished and self._natural_end <= rung.waiting[trial].step:
+            # Those that were ahead failed, or gave up no later than this.
             return {trial.trial_id: Continue()}
         return {trial.trial_id: _below_cut(rung.waiting[trial]) for rung, trial in paused}
 
