@@ -164,5 +164,6 @@ def test_the_only_trial_has_a_schedule_without_an_objective(command, ray_folder)
 
 def test_a_mode_that_was_meant_for_another_metric_is_pointed_out(command):
     sample = Path(__file__).parents[1] / "samples" / "format-1"
-    assert "The mode is max, as the run had it for score" in command("best", sample, "--metric", "pid").stderr
+    for name in ("best", "schedule", "doctor"):
+        assert "mode is max, as the run had it for score" in command(name, sample, "--metric", "pid").stderr
     assert "The mode is" not in command("best", sample, "--metric", "score").stderr

@@ -72,6 +72,15 @@ def test_a_wrong_name_is_refused_and_nothing_is_written(bare, tmp_path, options,
     assert told in done.stderr
 
 
+def test_a_mode_borrowed_from_the_runs_metric_is_said(tmp_path):
+    run = experiment(trial([{"loss": 1, "wobble": 2}]))
+    page = tmp_path / "page.html"
+    told = words(plots.report(run, page, metric="wobble"))
+    assert "For wobble, lower is taken to be better, as the run had it for loss." in told
+    assert "taken to be" not in words(plots.report(run, page, metric="wobble", mode="min"))
+    assert "taken to be" not in words(plots.report(run, page))
+
+
 def test_the_page_never_replaces_the_results(bare):
     results = bare / "train_1" / "result.json"
     before = results.read_bytes()
@@ -79,6 +88,15 @@ def test_the_page_never_replaces_the_results(bare):
     with pytest.raises(ValueError, match="a file of the run"):
         plots.report(bare, results)
     assert results.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["settings.pkl", "pbt_global.txt", "train_1/checkpoint_000001/model.pt"])
+def test_the_page_never_replaces_what_a_resume_needs(bare, name):
+    file = bare / name
+    file.parent.mkdir(exist_ok=True)
+    file.write_text("kept")
+    assert "holds results of the run" in report(bare, "--out", file).stderr
+    assert file.read_text() == "kept"
 
 
 def test_a_large_run_says_what_it_leaves_out(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,10 @@ from tunefork._errors import OptionError
 
 _PROBLEMS_SHOWN = 20
 _STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
-_RESULT_FILES = frozenset({"progress.csv", "result.json", "params.json", "journal.jsonl"})
+_RUN_FILE = re.compile(
+    r"progress\.csv|(result|params)\.json|journal\.jsonl|stdout|stderr|(error|pbt_.*)\.txt|.*\.pkl"
+    r"|(experiment_state-|events\.out\.).*|checkpoint_\d+"
+)
 
 folder_argument = click.argument("folder", metavar="DIR")
 metric_option = click.option("--metric", metavar="NAME", help="The objective. Default: the run's own.")
@@ -57,6 +61,15 @@ def tell(label: str, text: str) -> None:
     click.echo(wrapped(text, f"{label}: ", "  ") if on_terminal else f"{label}: {printable(text)}", err=True)
 
 
+def tell_borrowed_mode(experiment: Experiment, metric: str | None, mode: str | None) -> None:
+    if not mode and experiment.mode and experiment.metric and metric not in (None, "", experiment.metric):
+        tell(
+            "Note",
+            f"The mode is {experiment.mode}, as the run had it for {experiment.metric}. Give --mode if "
+            f"{metric} goes the other way.",
+        )
+
+
 def keys(options: Sequence[str]) -> list[str]:
     return [key.strip() for option in options for key in option.split(",") if key.strip()]
 
@@ -65,8 +78,11 @@ def write_file(path: Path, parts: Iterable[str], source: Path) -> None:
     """Write a file whole or not at all, and never over the results that it was made from."""
     target = path.expanduser().resolve()
     source = source.resolve()
-    if target.is_file() and (target == source or (target.name in _RESULT_FILES and source in target.parents)):
+    inside = target.relative_to(source).parts if source in target.parents else ()
+    if target.is_file() and (target == source or any(map(_RUN_FILE.fullmatch, inside))):
         raise OptionError(f"{path} holds results of the run that is being read. Choose another file.")
+    if target.is_dir():
+        raise OptionError(f"{target} is a folder. Give the file's name too.")
     if str(path).startswith(_STREAMS) or (path.exists() and not path.is_file()):
         # A pipe must be written to, not replaced; so must the file that a shell has sent a stream to.
         with path.open("a", encoding="utf-8", newline="") as file:

@@ -41,12 +41,7 @@ def command(
     if (by or ignore) and not rank:
         raise click.UsageError("--by and --ignore define the arrangements for --rank. Add --rank.")
     with _reading.opened(folder) as experiment:
-        if not mode and experiment.mode and experiment.metric and metric not in (None, "", experiment.metric):
-            _reading.tell(
-                "Note",
-                f"The mode is {experiment.mode}, as the run had it for {experiment.metric}. Give --mode if "
-                f"{metric} goes the other way.",
-            )
+        _reading.tell_borrowed_mode(experiment, metric, mode)
         if rank:
             ranking = experiment.rank(metric, mode, scope, by=_reading.keys(by), ignore=_reading.keys(ignore))
             click.echo(strict_json(ranking.to_dict()) if as_json else str(ranking))

@@ -57,6 +57,7 @@ def command(
         schedule = _from_file(path)
     else:
         with _reading.opened(source) as experiment:
+            _reading.tell_borrowed_mode(experiment, metric, mode)
             schedule = experiment.schedule(trial, checkpoint, metric=metric, mode=mode)
     if not (as_json or as_csv):
         click.echo(str(schedule))

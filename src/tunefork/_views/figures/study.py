@@ -45,7 +45,8 @@ class Study:
         # The run's mode belongs to the run's metric: accuracy is not best low because the loss was.
         mode = mode or (record.mode if record.metric in (None, self.metric) else None)
         by_name = likely_mode(self.metric) if self.metric and mode is None else None
-        self.mode_guessed = by_name is not None
+        self._mode_guessed = by_name is not None
+        self._mode_borrowed = not (mode or by_name)
         mode = mode or by_name or record.mode
         self.rule: Rule | None = rule_for(record, self.metric, mode, scope) if self.metric and mode else None
         self.mode = self.rule.mode if self.rule else None
@@ -156,8 +157,10 @@ class Study:
         if not self.metric or not self.has_values:
             return []
         sense = ""
-        if self.rule and self.mode_guessed:
+        if self.rule and (self._mode_guessed or self._mode_borrowed):
             sense = f"{'lower' if self.rule.mode == 'min' else 'higher'} is taken to be better"
+            if self._mode_borrowed:
+                return [f"For {self.metric}, {sense}, as the run had it for {self.record.metric}."]
         if len(self.names) < 2:
             return [f"Going by the name {self.metric}, {sense}."] if sense else []
         return [
