@@ -230,3 +230,16 @@ def test_an_older_class_may_pass_on_its_logger_creator(run):
             return {"x": self.config["x"], "done": True}
 
     assert run(Older, config={"x": 3}).trials[0].last_result["x"] == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "told"),
+    [
+        ({"search_alg": search.AutoSearch}, r"not the class: AutoSearch\(\.\.\.\)"),
+        ({"callbacks": [tune.Callback]}, r"not the class: Callback\(\.\.\.\)"),
+        ({"scheduler": search.AutoSearch()}, "Pass it as search_alg"),
+    ],
+)
+def test_a_class_or_a_part_in_the_wrong_place_is_told_the_fix(tmp_path, options, told):
+    with pytest.raises(OptionError, match=told):
+        tune.run(lambda config: None, storage_path=tmp_path, **options)

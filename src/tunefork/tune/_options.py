@@ -52,6 +52,9 @@ def seconds(name: str, value: object) -> float | None:
 
 def of_kind(name: str, value: object, kind: type | tuple[type, ...], wanted: str) -> None:
     if value is not None and not isinstance(value, kind):
-        origin = type(value).__module__
-        hint = " It comes from Ray: import it from tunefork instead." if origin.startswith("ray.") else ""
+        hint = ""
+        if (value if isinstance(value, type) else type(value)).__module__.startswith("ray."):
+            hint = " It comes from Ray: import it from tunefork instead."
+        elif isinstance(value, type):
+            hint = f" Pass an object, not the class: {value.__name__}(...)."
         raise OptionError(f"{name} must be {wanted}, not {value!r:.80}.{hint}")

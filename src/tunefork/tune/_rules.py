@@ -36,6 +36,10 @@ TRIAL_INDEX = "__trial_index__"
 
 def rules_from(trainable: object, space: Config, tune: TuneConfig, run: RunConfig) -> Rules:
     refuse_dead_trainable_hooks(trainable)
+    if isinstance(tune.scheduler, Searcher):
+        raise OptionError(
+            f"{type(tune.scheduler).__name__} is a searcher. Pass it as search_alg, not scheduler."
+        )
     refuse_dead_scheduler_hooks(tune.scheduler)
     warn_of_dead_reporter_hooks(run.progress_reporter)
     of_kind("search_alg", tune.search_alg, Searcher, "a Searcher from tunefork.tune.search")
