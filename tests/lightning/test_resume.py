@@ -24,9 +24,8 @@ def column(trial, key):
 @pytest.fixture(scope="module")
 def paused(search):
     cases = [f"{kind} {fate}" for kind in [*PAUSED, "early_stopping"] for fate in ("paused", "alone")]
-    return search(
-        "restarts.py", *cases, "no_resume paused_once", "two_fits paused_once", "finder paused_once"
-    )
+    once = [f"{kind} paused_once" for kind in ("no_resume", "two_fits", "finder", "best")]
+    return search("restarts.py", *cases, *once)
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +62,13 @@ def test_early_stopping_survives_pauses(paused):
 
 def test_learning_rate_finder_does_not_undo_the_resume(paused):
     assert column(paused.trials["finder paused_once"], "epoch") == [0, 1, 2, 3, 4]
+
+
+def test_model_checkpoint_keeps_its_best_though_the_logger_starts_a_new_version(paused):
+    folder = paused.trials["best paused_once"].folder
+    assert (folder / "lightning_logs" / "version_1").is_dir()
+    assert (folder / "best").read_text().endswith("epoch=0-step=4.ckpt")
+    assert [path.name for path in folder.rglob("*.ckpt")] == ["epoch=0-step=4.ckpt"]
 
 
 def test_resuming_can_be_switched_off(paused):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _KEY = "tunefork"
 _FIT_COUNT = ".lightning-fits"
+_VERSION = re.compile(r"version_\d+")
 
 
 class Resumption(Callback):
@@ -59,7 +61,7 @@ class Resumption(Callback):
                 "random": from_every_rank(trainer, _random_state.capture(trainer.strategy.root_device)),
             }
         try:
-            trainer.save_checkpoint(path)
+            trainer.save_checkpoint(path, weights_only=False)
         finally:
             self._settled = None
 
@@ -117,7 +119,8 @@ class Resumption(Callback):
         automatic = not path
         if automatic:
             path = self._own_file(trainer, folder)
-        if path and os.path.abspath(path).startswith(folder + os.sep):
+        own = path and os.path.abspath(path).startswith(folder + os.sep)
+        if own:
             trial.checkpoint()  # The tuner warns of trials that never ask for it.
             if options.get("weights_only", False) is None:
                 # The trial wrote this file itself, and its hyperparameters may be of any type.
@@ -138,6 +141,9 @@ class Resumption(Callback):
                     "afresh. Skip it when tune.get_checkpoint() is set and pass ckpt_path yourself, or use "
                     "the Tune callback in the last fit only."
                 )
+        elif own and fit == self._fit:
+            states = connector._loaded_checkpoint.get("callbacks", {})
+            _keep_best_models(trainer, states, str(trial.assignment.folder))
 
     def _keeping_loaded(
         self, connector: Any, restore: Callable[..., None], *args: Any, **kwargs: Any
@@ -178,6 +184,22 @@ def _continue_after(trainer: Trainer, settled: dict[str, Any]) -> None:
     else:
         # Until the epoch has begun, the flags are what keeps its count of batches.
         after(trainer, fit_loop.epoch_loop, "on_run_start", forget_restart)
+
+
+def _keep_best_models(trainer: Trainer, states: dict[str, Any], trial_folder: str) -> None:
+    """A restart gets a new logger version, and a ModelCheckpoint whose folder has moved forgets its best."""
+    for each in trainer.checkpoint_callbacks:
+        state = states.get(each.state_key, {})
+        then, now = state.get("dirpath"), getattr(each, "dirpath", None)
+        if (
+            then
+            and now
+            and _VERSION.sub("", str(then)) == _VERSION.sub("", str(now))
+            # After an exploit the files are another trial's, which this one must not delete.
+            and Path(then).resolve().is_relative_to(Path(trial_folder).resolve())
+            and all(map(os.path.exists, state.get("best_k_models", ())))
+        ):
+            each.dirpath = then  # type: ignore[attr-defined]
 
 
 def _changed_keys(trial: session.Session) -> set[str]:

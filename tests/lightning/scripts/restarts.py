@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from pathlib import Path
 
 import lightning.pytorch as pl
 import torch
@@ -93,6 +94,9 @@ def train(config):
         callbacks.append(pl.callbacks.EarlyStopping("flat", patience=3))
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
     options = {"max_epochs": 5, "accelerator": "cpu", "logger": False, **quiet, **TRAINERS.get(kind, {})}
+    if kind == "best":
+        callbacks.append(pl.callbacks.ModelCheckpoint(monitor="step", mode="min"))
+        options |= {"enable_checkpointing": True, "logger": pl.loggers.CSVLogger(".")}
     if config["case"].endswith("new_from_the_start"):
         model = Model({**config, "lr": 0.04})
     data = torch.linspace(0, 1, 8)[:, None]
@@ -103,6 +107,8 @@ def train(config):
         first.fit(Model(config), loader, DataLoader(data, 8))
     trainer = pl.Trainer(callbacks=callbacks, **options)
     trainer.fit(model, loader, DataLoader(data, 8), ckpt_path=path if kind == "ckpt_path" else None)
+    if kind == "best":
+        Path("best").write_text(trainer.checkpoint_callback.best_model_path)
 
 
 class Interrupt(Scheduler):
