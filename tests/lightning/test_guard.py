@@ -272,6 +272,11 @@ def test_mode_max_on_a_loss_warns(pl, fit):
     assert_one_warning(fit(pl.callbacks.ModelCheckpoint(monitor="val/loss", mode="max")), "ModelCheckpoint")
 
 
+def test_name_that_speaks_for_both_modes_is_left_alone(pl, fit):
+    hooks = {"validation_step": lambda self, batch, index: self.log("error_detection_f1", 0.5)}
+    assert_silent(fit(pl.callbacks.ModelCheckpoint(monitor="error_detection_f1", mode="max"), hooks=hooks))
+
+
 def test_flat_negative_metric_with_a_relative_threshold_warns(fit):
     def logging(value):
         return {"validation_step": lambda self, batch, index: self.log("elbo", value(self.current_epoch))}

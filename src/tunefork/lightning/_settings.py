@@ -22,8 +22,9 @@ _NEGATED = {"neg", "negative", "negated", "minus", "inv", "inverse", "gap", "dro
 def wrong_modes(monitors: list[Monitor]) -> Iterator[str]:
     for monitor in monitors:
         words = set(re.split(r"[\W_]+", monitor.name.lower()))
-        meant = "min" if words & _LOWER_IS_BETTER else "max" if words & _HIGHER_IS_BETTER else None
-        if meant and monitor.mode not in (None, meant) and not words & _NEGATED:
+        lower, higher = bool(words & _LOWER_IS_BETTER), bool(words & _HIGHER_IS_BETTER)
+        meant = "min" if lower else "max"
+        if lower != higher and monitor.mode not in (None, meant) and not words & _NEGATED:
             yield (
                 f'{monitor.claim} with mode="{monitor.mode}", so it takes a '
                 f'{"rise" if meant == "min" else "fall"} for progress. Pass mode="{meant}".'
