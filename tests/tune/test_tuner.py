@@ -92,6 +92,22 @@ def test_trial_does_not_take_its_log_for_a_notebooks_terminal(fit, monkeypatch):
     assert os.environ["FORCE_COLOR"] == "1"
 
 
+def test_termination_inside_a_finaliser_prints_no_traceback(fit):
+    def train(config):
+        import signal
+
+        class Loader:
+            def __del__(self):
+                signal.raise_signal(signal.SIGTERM)
+
+        Loader()
+        tune.report(loss=1)
+
+    [result] = fit(train)
+    assert result.metrics["loss"] == 1
+    assert Path(result.path, "stderr").read_text() == ""
+
+
 def test_every_attempt_has_a_fresh_process(fit):
     seen = []
 

@@ -164,7 +164,14 @@ def _train_class(job: Job, session: Session) -> None:
 
 def _unwind(number: int, frame: object) -> None:
     """Let `finally` blocks and `cleanup` run."""
+    sys.unraisablehook = partial(_on_unraisable, sys.unraisablehook)
     raise _Terminated(128 + number)
+
+
+def _on_unraisable(usual: Any, failure: Any) -> None:
+    """A signal that lands in a `__del__`, such as a data loader's, gets no traceback."""
+    if failure.exc_type is not _Terminated:
+        usual(failure)
 
 
 def _leave(code: int) -> NoReturn:
