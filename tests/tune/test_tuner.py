@@ -361,6 +361,16 @@ def test_bad_settings_are_refused_before_any_trial_starts(tmp_path, options, wor
     assert not (tmp_path / "run").exists()
 
 
+def test_a_script_written_for_a_cluster_runs_here_if_its_code_is_here(fit, machine, tmp_path):
+    for elsewhere in ({"working_dir": str(tmp_path)}, {"py_modules": [tmp_path / "x"]}, {"pip": ["x"]}):
+        with pytest.raises(OptionError, match="needs a cluster"):
+            machine(runtime_env=elsewhere)
+    machine(
+        runtime_env={"working_dir": ".", "py_modules": [json], "excludes": ["data"], "env_vars": {"A": "b"}}
+    )
+    assert fit(lambda config: {"a": os.environ["A"]})[0].metrics["a"] == "b"
+
+
 def test_an_unknown_option_of_any_config_is_refused_with_the_nearest():
     for make, name in [
         (tune.TuneConfig, "metrc"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -164,9 +165,22 @@ def _checked(runtime: Runtime) -> Runtime:
                 'machine, pass address="local".'
             )
         return runtime
-    for name in runtime.runtime_env.keys() - {"env_vars"}:
-        raise OptionError(
-            f"runtime_env[{name!r}] needs a cluster. On one machine trials share this process's packages and "
-            'modules, and only "env_vars" applies.'
-        )
+    for name, value in runtime.runtime_env.items():
+        if name not in ("env_vars", "excludes") and not _is_importable_here(name, value):
+            raise OptionError(
+                f"runtime_env[{name!r}] needs a cluster. On one machine trials share this process's packages: "
+                "install what they need, or add its folder to sys.path."
+            )
     return runtime
+
+
+def _is_importable_here(name: str, value: Any) -> bool:
+    """Whether the option only ships code that trials on this machine can import anyway."""
+    if name == "working_dir":
+        roots = [os.path.realpath(value)]
+    elif name == "py_modules":
+        paths = [each for each in value if isinstance(each, (str, os.PathLike))]
+        roots = [os.path.dirname(os.path.realpath(path)) for path in paths]
+    else:
+        return False
+    return {os.getcwd(), *map(os.path.realpath, sys.path)}.issuperset(roots)
