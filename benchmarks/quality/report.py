@@ -73,8 +73,8 @@ def plot(groups: dict[str, dict[str, Floats]], path: Path) -> None:
             epochs = np.arange(1, len(mean) + 1)
             panel.plot(epochs, mean, dashes, color=colour, label=name)
             panel.fill_between(epochs, mean - error, mean + error, color=colour, alpha=0.2, linewidth=0)
-        panel.set(title=title, xlabel="Epochs spent", xlim=(0, len(mean)), ylim=(0.03, 1), yscale="log")
-        ticks = [0.03, 0.05, 0.1, 0.2, 0.5, 1]
+        panel.set(title=title, xlabel="Epochs spent", xlim=(0, len(mean)), ylim=(0.01, 1), yscale="log")
+        ticks = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1]
         panel.set_yticks(ticks, map(str, ticks))
         panel.minorticks_off()
         panel.grid(alpha=0.3)
