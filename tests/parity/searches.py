@@ -179,6 +179,6 @@ def result_facts():
     }
 
 
-ray.init(num_cpus=1, include_dashboard=False)
+ray.init(address="local", num_cpus=1, include_dashboard=False)
 (FOLDER / "facts.json").write_text(json.dumps({**config_facts(), **step_facts(), **result_facts()}))
 ray.shutdown()

@@ -277,9 +277,11 @@ FILLING = """
         try:
             fit(train, verbose=0)
         except TuneError as error:
-            print(error)
+            print(*str(error).splitlines())
         run = tunefork.load(STORAGE / "run")
-        assert not run.problems and {trial.status for trial in run.trials} == {"INTERRUPTED"}
+        # One trial may get through all its steps before the disk is full.
+        unfinished = {trial.status for trial in run.trials if trial.status != "TERMINATED" or len(trial.rows()) < 30}
+        assert not run.problems and unfinished == {"INTERRUPTED"}, unfinished
         recorded = {f"{at} {row['step']}" for at, trial in enumerate(run.trials) for row in trial.rows()}
         assert recorded >= set((HOME / "acknowledged").read_text().splitlines())
 

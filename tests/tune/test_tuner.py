@@ -201,7 +201,7 @@ def test_resources_may_depend_on_the_config(fit, machine):
 def test_each_way_of_dying_fails_only_its_trial_and_says_why(fit):
     def train(config):
         tune.report({"n": 1})
-        exec(config["code"])
+        exec(config["code"], {"os": os, "sys": sys, "signal": signal, "time": time})
 
     deaths = {
         "raise KeyError('oops')": "KeyError: 'oops'",
@@ -211,13 +211,12 @@ def test_each_way_of_dying_fails_only_its_trial_and_says_why(fit):
         "os.kill(os.getpid(), signal.SIGKILL)": "out of memory",
         "os.kill(os.getpid(), signal.SIGTERM); time.sleep(9)": "SIGTERM",
     }
-    assert signal and sys
     *failed, sound = fit(train, {"code": tune.grid_search([*deaths, "pass"])})
     assert sound.error is None
     for result, words in zip(failed, deaths.values(), strict=True):
         assert words in Path(result.path, "error.txt").read_text()
         assert result.error is not None and result.metrics["n"] == 1
-    assert 'in train\n    exec(config["code"])' in Path(failed[0].path, "error.txt").read_text()
+    assert 'in train\n    exec(config["code"]' in Path(failed[0].path, "error.txt").read_text()
     assert isinstance(failed[0].error, KeyError)
 
 

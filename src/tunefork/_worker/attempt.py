@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from tunefork._worker import session as sessions
 from tunefork._worker import surroundings
 from tunefork._worker.job import Job
+from tunefork._worker.protocol import DONE_CODE
 from tunefork._worker.session import AttemptOver, Session
 from tunefork._worker.trainable import Trainable, is_class, save_into
 
@@ -52,8 +53,10 @@ def run_attempt(session: Session, warm: bool = False) -> NoReturn:
                 raise
             if ending is None:
                 session.fail(error)
-        session.tell("done")
-        code = 0
+        if atexit._ncallbacks() or "multiprocessing.util" in sys.modules:
+            # What runs at exit may hang or crash, and the trainable has returned all the same.
+            session.tell("done")
+        code = DONE_CODE
     finally:
         _leave(code)
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import socket
 import struct
+import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +17,10 @@ TOKEN_VARIABLE = "TUNEFORK_TOKEN"
 ATTEMPT_VARIABLE = "TUNEFORK_ATTEMPT"
 CHANNEL_VARIABLES = (ADDRESS_VARIABLE, TOKEN_VARIABLE, ATTEMPT_VARIABLE)
 TOKEN_BYTES = 32
+DONE_CODE = 213
+"""The exit code of an attempt that has come to its end. 0 would not tell it from a call of os._exit."""
 
+_LINGER_SECONDS = 0.0002
 _LENGTH = struct.Struct("<Q")
 
 
@@ -103,6 +108,18 @@ class Line:
             raise EOFError
         self._buffer += data
         return unframe(self._buffer)
+
+    def linger(self) -> None:
+        """Stay awake a moment for an answer: waking an idle core takes as long as the driver does to reply."""
+        if hasattr(os, "sched_yield"):
+            deadline = time.perf_counter() + _LINGER_SECONDS
+            while time.perf_counter() < deadline:
+                try:
+                    self.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+                except BlockingIOError:
+                    os.sched_yield()
+                else:
+                    return
 
     def answer(self) -> Any:
         """The one message that the other side owes."""

@@ -10,6 +10,7 @@ import atexit
 import ctypes
 import gc
 import os
+import pickle
 import resource
 import select
 import signal
@@ -27,7 +28,7 @@ from tunefork._worker import attempt, protocol, session, surroundings
 from tunefork._worker.children import prepare_for_children
 from tunefork._worker.fork_safety import fork_is_safe
 from tunefork._worker.job import Job, read_job
-from tunefork._worker.protocol import Assignment, Line
+from tunefork._worker.protocol import Line
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
@@ -35,10 +36,12 @@ _ATTEMPT_HANDLERS = (
     (signal.SIGCHLD, int(signal.SIG_DFL)),
     (signal.SIGHUP, int(signal.SIG_DFL)),
     (signal.SIGINT, signal.default_int_handler),
+    (signal.SIGTERM, int(signal.SIG_DFL)),
 )
 # RLIMIT_LOCKS, which Linux doesn't enforce. Unlike a variable or a session, no fork, exec or setsid sheds it.
 _MARK = 10
 _MARK_BASE = 1 << 40
+_SPARES = 2
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -122,6 +125,8 @@ class _Template:
         self._line, self._job = line, job
         self._driver = os.getppid()
         self._attempts: dict[int, str] = {}
+        self._spares: dict[int, int] = {}
+        """Forks that wait for an attempt, each with the pipe on which it listens."""
         self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def detach(self) -> None:
@@ -133,7 +138,7 @@ class _Template:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         surroundings.own_standard_streams()
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD, signal.SIGPIPE):
             signal.signal(number, lambda *_: None)
         _prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         # It has no attempts to end yet, and warming up can take many seconds.
@@ -153,6 +158,10 @@ class _Template:
         poll.register(self._woken, select.POLLIN)
         poll.register(self._line.socket, select.POLLIN)
         while not self.driver_is_gone():
+            # A fork that fails is tried again, and reported, when an attempt needs it.
+            with suppress(OSError):
+                while len(self._spares) < _SPARES and not poll.poll(0):
+                    self._fork_spare()
             for number, _ in poll.poll():
                 if number == self._woken:
                     os.read(self._woken, 4096)
@@ -166,16 +175,40 @@ class _Template:
 
     def end_everything(self) -> None:
         self._attempts.clear()
+        self._spares.clear()
         self._sweep()
 
-    def _start(self, key: str, assignment: Assignment) -> None:
+    def _start(self, key: str, assignment: bytes) -> None:
+        """A spare takes the attempt, so that it doesn't wait for a fork."""
         try:
-            pid = os.fork()
+            while True:
+                if not self._spares:
+                    self._fork_spare()
+                pid = next(iter(self._spares))
+                pipe, rest = self._spares.pop(pid), key.encode() + b" " + assignment
+                try:
+                    while rest:
+                        rest = rest[os.write(pipe, rest) :]
+                except BrokenPipeError:
+                    continue
+                finally:
+                    os.close(pipe)
+                self._attempts[pid] = key
+                return
         except OSError as error:
             self._line.send(("unstarted", key, str(error)))
-            return
+
+    def _fork_spare(self) -> None:
+        orders, pipe = os.pipe()
+        try:
+            pid = os.fork()
+        except OSError:
+            os.close(orders)
+            os.close(pipe)
+            raise
         if pid:
-            self._attempts[pid] = key
+            os.close(orders)
+            self._spares[pid] = pipe
             return
         try:
             os.setpgid(0, 0)
@@ -184,9 +217,16 @@ class _Template:
             signal.set_wakeup_fd(-1)
             for number, handler in _ATTEMPT_HANDLERS:
                 attempt.set_handler(number, handler)
-            self._line.socket.close()
-            os.environ[protocol.ATTEMPT_VARIABLE] = key
-            attempt.run_attempt(session.begin(assignment, self._job, main=True), warm=self._job is not None)
+            for descriptor in (pipe, *self._spares.values(), self._line.socket.detach()):
+                os.close(descriptor)
+            parts = []
+            while part := os.read(orders, 1 << 12):
+                parts.append(part)
+            os.close(orders)
+            key, _, assignment = b"".join(parts).partition(b" ")
+            os.environ[protocol.ATTEMPT_VARIABLE] = key.decode()
+            current = session.begin(pickle.loads(assignment), self._job, main=True)
+            attempt.run_attempt(current, warm=self._job is not None)
         finally:
             os._exit(1)
 
@@ -203,7 +243,9 @@ class _Template:
         ended = []
         with suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                if child[0] in self._attempts:
+                if child[0] in self._spares:
+                    os.close(self._spares.pop(child[0]))
+                elif child[0] in self._attempts:
                     ended.append(("exit", self._attempts.pop(child[0]), os.waitstatus_to_exitcode(child[1])))
         if ended:
             self._sweep()
@@ -213,7 +255,7 @@ class _Template:
     def _sweep(self) -> None:
         """End every child that is not a live attempt. Their children then arrive here in turn."""
         spared: set[int] = set()
-        while orphans := _children() - self._attempts.keys() - spared:
+        while orphans := _children() - self._attempts.keys() - self._spares.keys() - spared:
             for pid in orphans:
                 try:
                     os.kill(pid, signal.SIGKILL)

@@ -246,7 +246,7 @@ def _verbosity(run: RunConfig) -> int:
 
 
 def _how_to_resume(path: Path) -> str:
-    return f"To go on: Tuner.restore({str(path)!r}, trainable).fit(), or tune.run(..., resume=True)."
+    return f"To go on, pass resume=True to tune.run, or call\n  Tuner.restore({str(path)!r}, trainable).fit()"
 
 
 def _conclude(ending: Ending, experiment: Experiment, run: RunConfig) -> None:

@@ -20,7 +20,7 @@ from tunefork._executors.local.machine import Slots
 from tunefork._executors.local.switchboard import Caller, Switchboard
 from tunefork._store import checkpoints
 from tunefork._worker.job import Job, packed, write_job
-from tunefork._worker.protocol import Assignment, Reply, Resources
+from tunefork._worker.protocol import DONE_CODE, Assignment, Reply, Resources
 
 _CLEANUP_SECONDS = 30.0
 """For a trainable that is unwinding, to run its `finally` blocks and exit handlers."""
@@ -253,7 +253,7 @@ class LocalExecutor:
             ended = Ended(trial_id, "failed", *attempt.failure)
         elif attempt.stopped:
             ended = Ended(trial_id, "interrupted")
-        elif attempt.done or attempt.over:
+        elif attempt.done or attempt.over or attempt.exit == DONE_CODE:
             ended = Ended(trial_id, "finished")
         else:
             assert attempt.exit is not None

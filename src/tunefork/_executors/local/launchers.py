@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import queue
 import signal
 import socket
@@ -178,7 +179,7 @@ class _Template:
 
     def start(self, key: str, assignment: Assignment) -> None:
         self._keys.add(key)
-        self._send("start", key, assignment)
+        self._send("start", key, pickle.dumps(assignment))
 
     def end(self, key: str, gently: bool) -> None:
         self._send("signal", key, signal.SIGTERM if gently else signal.SIGKILL)
