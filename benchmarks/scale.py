@@ -1,11 +1,11 @@
 """Whether a trial, a report and a resume cost the same in a run ten times the size. Linux and macOS.
 
-    python benchmarks/scale.py [--shrink 1] [--real] [--json]
+    python benchmarks/scale.py [--shrink 1] [--case N] [--real] [--json]
 
 Each run has a driver process of its own, which goes through `tune.run` with its usual output, then
 `get_best_result`. Rows marked "real" fork a process for every trial. Rows marked "simulated" swap in the
 simulated executor and keep everything else: the engine, the journal and each trial's files on a real disk.
-A second driver then resumes the folder as after a kill, which checks every trial's files. CPU is the driver's
+A second driver then resumes the folder as after a kill, with its files out of the page cache, and checks every trial's files. CPU is the driver's
 own, without its workers; memory is its peak resident size. The largest folder takes 2.5 GB of temporary space.
 """
 
@@ -82,10 +82,22 @@ def drop_last_line(journal: Path) -> None:
         file.truncate(start + file.read().rindex(b'{"event":"run-ended"'))
 
 
+def evict(folder: str) -> None:
+    """Both sizes resume from the disk, as after a reboot. Otherwise only the small one is sure to be cached."""
+    if hasattr(os, "posix_fadvise"):
+        os.sync()
+        for place, _, names in os.walk(folder):
+            for name in names:
+                file = os.open(os.path.join(place, name), os.O_RDONLY)
+                os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+                os.close(file)
+
+
 def measure(unit: str, executor: str, trials: int, results: int) -> list[dict]:
     with tempfile.TemporaryDirectory(prefix="scale-") as folder:
         ran = in_a_new_driver(folder, executor, trials, results, False)
         drop_last_line(Path(folder, "run", "journal.jsonl"))
+        evict(folder)
         resumed = in_a_new_driver(folder, executor, trials, results, True)
     each = 1e6 / (trials if unit == "trial" else trials * results)
     return [
@@ -106,6 +118,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--shrink", type=int, default=1, help="divide every size by this")
     parser.add_argument("--real", action="store_true", help="use real processes in every row; much slower")
+    parser.add_argument("--case", type=int, choices=(1, 2, 3), help="run just this group of rows")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--drive", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -113,7 +126,7 @@ def main() -> int:
         print(json.dumps(drive(*json.loads(options.drive))))
         return 0
     rows = []
-    for unit, executor, *sizes in CASES:
+    for unit, executor, *sizes in [CASES[options.case - 1]] if options.case else CASES:
         by_trials, by_results = (options.shrink, 1) if unit == "trial" else (1, options.shrink)
         small, large = (
             measure(unit, "real" if options.real else executor, trials // by_trials, results // by_results)

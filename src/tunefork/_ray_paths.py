@@ -6,6 +6,7 @@ about modules that don't exist.
 
 from __future__ import annotations
 
+import gc
 import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -102,12 +103,23 @@ def missing_attribute(module: str, name: str) -> Any:
         raise AttributeError(refusal)
     if name.isidentifier() and not name.startswith("_"):
         if find_spec(path):
-            return import_module(path)
+            return _imported_quickly(path)
         if target:
             return getattr(import_module(target), name)
     if target and name == "__all__":
         return getattr(import_module(target), name)
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+def _imported_quickly(path: str) -> ModuleType:
+    """An import makes no garbage to speak of, but looking for some takes an eighth of its time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(path)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _refusal(path: str) -> str | None:

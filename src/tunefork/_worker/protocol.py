@@ -20,7 +20,7 @@ TOKEN_BYTES = 32
 DONE_CODE = 213
 """The exit code of an attempt that has come to its end. 0 would not tell it from a call of os._exit."""
 
-_LINGER_SECONDS = 0.0002
+_LINGER_SECONDS = 0.0003
 _LENGTH = struct.Struct("<Q")
 
 
@@ -94,6 +94,7 @@ class Line:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._buffer = bytearray()
+        self._usual_wait = _LINGER_SECONDS
 
     def send(self, message: object) -> None:
         self.socket.sendall(frame(message))
@@ -109,7 +110,16 @@ class Line:
         self._buffer += data
         return unframe(self._buffer)
 
-    def linger(self) -> None:
+    def ask(self, message: object) -> Any:
+        started = time.perf_counter()
+        self.send(message)
+        if self._usual_wait < _LINGER_SECONDS:
+            self._linger()
+        answer = self.answer()
+        self._usual_wait = min(time.perf_counter() - started, 2 * self._usual_wait)
+        return answer
+
+    def _linger(self) -> None:
         """Stay awake a moment for an answer: waking an idle core takes as long as the driver does to reply."""
         if hasattr(os, "sched_yield"):
             deadline = time.perf_counter() + _LINGER_SECONDS

@@ -107,12 +107,7 @@ class Session:
     def _ask(self, message: tuple[Any, ...]) -> Any:
         with self._lock:
             try:
-                known = self._line is not None
-                line = self._connected()
-                line.send(message)
-                if known:
-                    line.linger()
-                return line.answer()
+                return self._connected().ask(message)
             except (OSError, EOFError):
                 # The driver is gone, or has given this attempt up.
                 self.over = True

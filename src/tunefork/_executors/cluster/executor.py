@@ -101,7 +101,7 @@ class ClusterExecutor:
             running.attempt.stop()
 
     def wake(self) -> None:
-        self._inbox.wake()
+        """Ray's wait can't be woken, but `poll` never takes longer than _TIDY_SECONDS."""
 
     def now(self) -> float:
         return time.time()
