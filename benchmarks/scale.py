@@ -4,9 +4,10 @@
 
 Each run has a driver process of its own, which goes through `tune.run` with its usual output, then
 `get_best_result`. Rows marked "real" fork a process for every trial. Rows marked "simulated" swap in the
-simulated executor and keep everything else: the engine, the journal and each trial's files on a real disk.
-A second driver then resumes the folder as after a kill, with its files out of the page cache, and checks every trial's files. CPU is the driver's
-own, without its workers; memory is its peak resident size. The largest folder takes 2.5 GB of temporary space.
+simulated executor and keep everything else: the engine, the journal and each trial's files on a real disk. A
+second driver then resumes the folder as after a kill, with its files out of the page cache, and checks every
+trial's files. CPU is the driver's own, without its workers; memory is its peak resident size. The largest
+folder takes 2.5 GB of temporary space.
 """
 
 import argparse
