@@ -37,7 +37,7 @@ def known_fields(kind: _Class) -> _Class:
 def whole(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or float(value) % 1 or value < least:
         raise OptionError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    return int(value // 1)
+    return int(value) if isinstance(value, int) else int(float(value))
 
 
 def seconds(name: str, value: object) -> float | None:

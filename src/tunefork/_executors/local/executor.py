@@ -58,7 +58,8 @@ class LocalExecutor:
     ) -> None:
         """On a cluster's node `job` has only settings, and `sent` writes the job as the driver pickled it."""
         self._job, self._slots = job, slots
-        self._write_job, self._libraries = sent or (partial(write_job, job), None)
+        self._write_job: Callable[[IO[bytes]], None] = sent[0] if sent else partial(write_job, job)
+        self._libraries = sent[1] if sent else None
         self._host = (socket.gethostname(), node_address)
         self._by_key: dict[str, _Attempt] = {}
         self._by_trial: dict[str, _Attempt] = {}
