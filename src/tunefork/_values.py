@@ -12,7 +12,7 @@ Row: TypeAlias = dict[str, Any]
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _LONGEST_REPR = 200
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 # The columns that the tuner adds to each row, here or in any version of Ray.
 BOOKKEEPING = frozenset(
@@ -80,7 +80,7 @@ def to_plain(value: Any, *, stable: bool = False) -> Any:
     With `stable`, addresses and line numbers are left out, so that another process gives the same.
     """
     if type(value) in _SCALARS:
-        return _ADDRESS.sub("", value) if stable and type(value) is str else value
+        return ADDRESS.sub("", value) if stable and type(value) is str else value
     if isinstance(value, Mapping):
         return {str(key): to_plain(item, stable=stable) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -100,7 +100,7 @@ def to_plain(value: Any, *, stable: bool = False) -> Any:
         return float(value)
     if isinstance(value, (set, frozenset)):
         return sorted((to_plain(item, stable=stable) for item in value), key=repr)
-    text = _ADDRESS.sub("", str(value)) if stable else str(value)
+    text = ADDRESS.sub("", str(value)) if stable else str(value)
     return text if len(text) <= _LONGEST_REPR else text[:_LONGEST_REPR] + "…"
 
 

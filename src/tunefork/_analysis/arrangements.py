@@ -10,14 +10,13 @@ from typing import Any
 
 from tunefork._errors import OptionError, did_you_mean, listed
 from tunefork._store.record import RunRecord, TrialRecord
-from tunefork._values import Config, flatten, to_plain
+from tunefork._values import ADDRESS, Config, flatten, to_plain
 
 _SEED = re.compile(
     r"(.*_)?(seed|randomseed|randseed|random_state|rng|rng_key|prng_key)(_?(\d+|value|val|id|idx|index|num|number))?"
     r"|seeds|seed_(everything|torch|numpy|np|env|data|model|init|split)"
     r"|(repeat|repetition|replicate|replica|rep)(_(id|idx|index|num|number))?|(trial|run)_(id|idx|index|num|number)"
 )
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ def _cautions(record: RunRecord, configs: list[Config], keys: list[str], arrange
         for key, value in (configs[0].items() if configs else ())
         if isinstance(value, str)
         and key not in keys
-        and _ADDRESS.search(value)
+        and ADDRESS.search(value)
         and any(_identity(value) == _identity(config.get(key)) and config[key] != value for config in configs)
     ]
     if objects:
@@ -139,7 +138,7 @@ def _under(name: str, known: list[str]) -> list[str]:
 def _identity(value: Any) -> object:
     """A hashable stand-in under which NaN equals NaN and True is not 1."""
     if isinstance(value, str):
-        return _ADDRESS.sub("", value)
+        return ADDRESS.sub("", value)
     if isinstance(value, (bool, list, dict)) or value != value:
-        return (_ADDRESS.sub("", json.dumps(value, sort_keys=True)),)
+        return (ADDRESS.sub("", json.dumps(value, sort_keys=True)),)
     return value

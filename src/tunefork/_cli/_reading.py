@@ -12,6 +12,7 @@ from pathlib import Path
 import click
 
 from tunefork._analysis.experiment import Experiment, load
+from tunefork._analysis.scores import SCOPES
 from tunefork._analysis.wording import printable, wrapped
 from tunefork._errors import OptionError
 
@@ -26,6 +27,12 @@ folder_argument = click.argument("folder", metavar="DIR")
 metric_option = click.option("--metric", metavar="NAME", help="The objective. Default: the run's own.")
 mode_option = click.option(
     "--mode", type=click.Choice(["min", "max"]), help="Whether low or high is good. Default: the run's own."
+)
+scope_option = click.option(
+    "--scope",
+    type=click.Choice(list(SCOPES)),
+    default="last",
+    help="What counts: a trial's last finite value (the default), its best at any step, or a mean.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print strict JSON, with null for NaN.")
 by_option = click.option(

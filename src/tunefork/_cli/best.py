@@ -5,7 +5,6 @@ from __future__ import annotations
 import click
 
 from tunefork._analysis.arrangements import arrange
-from tunefork._analysis.scores import SCOPES
 from tunefork._analysis.wording import counted, strict_json
 from tunefork._cli import _reading
 
@@ -14,12 +13,7 @@ from tunefork._cli import _reading
 @_reading.folder_argument
 @_reading.metric_option
 @_reading.mode_option
-@click.option(
-    "--scope",
-    type=click.Choice(list(SCOPES)),
-    default="last",
-    help="What counts: a trial's last finite value (the default), its best at any step, or a mean.",
-)
+@_reading.scope_option
 @click.option("--rank", is_flag=True, help="Rank arrangements by their mean over repeats instead.")
 @_reading.by_option
 @_reading.ignore_option

@@ -9,7 +9,6 @@ from pathlib import Path
 import click
 
 from tunefork._analysis.experiment import Experiment
-from tunefork._analysis.scores import SCOPES
 from tunefork._cli import _reading
 from tunefork._cli.status import snapshots
 
@@ -28,12 +27,7 @@ _PAUSE_S = 2
 )
 @_reading.metric_option
 @_reading.mode_option
-@click.option(
-    "--scope",
-    type=click.Choice(list(SCOPES)),
-    default="last",
-    help="What counts: a trial's last finite value (the default), its best at any step, or a mean.",
-)
+@_reading.scope_option
 @_reading.by_option
 @_reading.ignore_option
 @click.option("--watch", is_flag=True, help="Write the page again as the run goes on, until it ends.")

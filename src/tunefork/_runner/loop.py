@@ -135,7 +135,6 @@ class Runner:
 
     def _fill(self) -> bool:
         """Start what there is room for. True when there is work that waits for room."""
-        self._changed = False
         engine, executor = self._engine, self._executor
         # A searcher is asked only once its trial can start, so that it has heard all it can.
         while executor.has_room(self._usual) or not self._state.running:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from tunefork._core.events import Event
 from tunefork._core.trial import Saved, Trial
+from tunefork._store import checkpoints
 from tunefork._values import Row
 
 
@@ -46,7 +47,7 @@ class Memory:
         pass
 
     def keep_checkpoint(self, trial: Trial, staged: str) -> str:
-        name = f"checkpoint_{trial.checkpoint_count:06d}"
+        name = checkpoints.name_for(trial.checkpoint_count)
         self._staged[trial.trial_id, name] = staged
         return name
 
